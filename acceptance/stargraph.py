@@ -9,7 +9,7 @@ import oarlock
 from oarlock.settings import load_settings
 
 TARGET = 0.98
-MOST_SECONDS = 15 * 60
+MOST_SECONDS = 5 * 60
 NEAR_CHANCE = 0.1
 
 
@@ -43,16 +43,20 @@ def trained(kind, seed, overrides):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("overrides", nargs="*", help="such as vars.path_length=5")
-    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="*", default=list(range(8)))
     parser.add_argument("--baseline-seeds", type=int, nargs="*", default=[0])
     given = parser.parse_args()
     logging.getLogger("oarlock").setLevel(logging.WARNING)
     chance = 1 / load_settings("stargraph", given.overrides).vars["arms"]
     missed = []
+    accuracies = []
     for seed in given.seeds:
         accuracy, is_in_time = trained("belief", seed, given.overrides)
+        accuracies.append(accuracy)
         missed += [f"Seed {seed} is below {TARGET}."] * (accuracy < TARGET)
         missed += [f"Seed {seed} took over {MOST_SECONDS} s."] * (not is_in_time)
+    if accuracies:
+        print(f"{len(accuracies)} seeds ended from {min(accuracies):.4f} to {max(accuracies):.4f}.")
     for seed in given.baseline_seeds:
         accuracy, _ = trained("forward", seed, given.overrides)
         missed += [f"The baseline is not near {chance:.2f}."] * (

@@ -24,6 +24,7 @@ ROWS = [
     [2, 4, 1, 6, 5],
     [3, 0, 6, 1, 2, 2, 0],
 ]
+LOOKUPS = {"neighbours": 2, "loops": 3}
 # At a gap of 3, the third rank of three has no pair in the first step, and none has in the second.
 UNEVEN = [*ROWS, [0, 1, 0, 2, 0, 3, 0], [1, 2], *[[0, 4, 0, 0, 1]] * 6]
 rows = st.lists(st.lists(st.integers(0, 3), min_size=2, max_size=9), min_size=1, max_size=3)
@@ -62,7 +63,13 @@ def test_the_pairs_are_those_of_the_definition(rows, context, min_gap, max_gap, 
 
 
 @pytest.mark.parametrize(
-    "bounds", [{}, {"min_gap": 2, "max_gap": 3}, {"context_length": 3, "min_gap": 2}]
+    "bounds",
+    [
+        {},
+        {"min_gap": 2, "max_gap": 3},
+        {"context_length": 3, "min_gap": 2},
+        {"context_length": 2, **LOOKUPS},
+    ],
 )
 def test_loss_and_gradients_are_those_of_a_loop_over_pairs_for_any_chunk(bounds):
     model = seeded(depth=2 if bounds else 1, **bounds)
@@ -108,9 +115,40 @@ def test_the_mean_over_sequences_weighs_alike_all_that_have_a_pair(rate):
         close(gradients(model, metrics["loss"].total), expected)
 
 
-def test_whole_documents_need_no_masks():
+def test_a_looped_block_repeats_a_plain_blocks_queries_on_fixed_keys_and_values():
+    stack = seeded(loops=3).prefixes
+    looped = stack.looped
+    x = torch.randn(2, 5, 8, dtype=torch.float64)
+
+    def heads(tensor):
+        return tensor.view(2, 5, 2, 4)
+
+    key, value = map(heads, looped.key_value(looped.input_norm(x)).chunk(2, -1))
+    key = looped.rotary(looped.key_norm(key))
+    expected = x
+    for _ in range(3):
+        query = heads(looped.query(looped.attention_norm(expected)))
+        scores = torch.einsum("bqhc,bkhc->bhqk", looped.rotary(looped.query_norm(query)), key) / 2
+        weights = (scores + torch.full((5, 5), -torch.inf).triu(1)).softmax(-1)
+        expected = expected + looped.out(torch.einsum("bhqk,bkhc->bqhc", weights, value).flatten(2))
+        expected = expected + looped.feed_forward(looped.feed_forward_norm(expected))
+    lengths = []
+    looped.query.register_forward_hook(lambda _, inputs, __: lengths.append(inputs[0].shape[1]))
+    close(stack(x, skip=3), stack.norm(expected[:, 3:]))
+    assert lengths == [2, 2, 2]
+
+
+def test_neighbours_are_the_tokens_just_before():
+    mixer = seeded(neighbours=2).prefixes.mixer
+    x = torch.randn(1, 6, 8, dtype=torch.float64)
+    jacobian = torch.autograd.functional.jacobian(lambda x: mixer(x, None, None)[0, 4].sum(), x)
+    assert jacobian[0].any(1).tolist() == [False, False, True, True, True, False]
+
+
+@pytest.mark.parametrize("layers", [{}, LOOKUPS])
+def test_whole_documents_need_no_masks(layers):
     rows = [[0, 1, 2, 3, 4, 5, 6, 1, 0], [0, 6, 6, 2, 1, 3, 4, 5, 0]]
-    model = seeded(packed=False, context_length=4, min_gap=2)
+    model = seeded(packed=False, context_length=4, min_gap=2, **layers)
     close(model(**batch_of(rows))["loss"][0], sum(belief.pair_losses(model, rows)))
 
 
@@ -236,7 +274,7 @@ def test_any_layout_has_the_naive_gradients_though_ranks_have_few_pairs_or_none(
     [
         {"pair_rate": 0.5, "dropout": 0.2},
         {"kind": "fim"},
-        {"pair_rate": 0.5, "loss_mean": "sequences"},
+        {"pair_rate": 0.5, "loss_mean": "sequences", "depth": 2, **LOOKUPS},
     ],
 )
 def test_draws_and_validation_are_the_same_on_any_layout(changes):
@@ -334,6 +372,8 @@ def test_memory_does_not_grow_with_the_pairs():
         ({"pair_rate": 1.5}, "pair_rate"),
         ({"chunk": 0}, "chunk should be above 0"),
         ({"end_of_text": None}, "data.train.end_of_text"),
+        ({"loops": 0}, "loops should be above 0"),
+        ({"neighbours": -1}, "neighbours cannot be negative"),
         ({"heads": 3}, "multiple of heads"),
     ],
 )

@@ -74,8 +74,9 @@ def test_greedy_takes_the_likeliest_token_given_both_sides(prompt, goal, reverse
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-def test_samples_follow_the_seed_and_carry_their_scores(reverse):
-    model = seeded()
+@pytest.mark.parametrize("layers", [{}, {"neighbours": 2, "loops": 3, "depth": 2}])
+def test_samples_follow_the_seed_and_carry_their_scores(reverse, layers):
+    model = seeded(**layers)
     options = {"goal": "c", "reverse": reverse, "tokens": 3, "samples": 8}
     found = generated(model, "a", **options)
     assert found == generated(model, "a", **options) != generated(model, "a", seed=1, **options)

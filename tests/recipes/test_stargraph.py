@@ -287,3 +287,4 @@ def test_the_papers_variant_has_the_authors_settings():
     assert (len(model.prefixes.blocks), len(model.suffixes.blocks)) == (6, 6)
     assert model.head.down.weight.shape == (2 * 768, 16 * 768 // 3)
     assert (settings.steps, settings.clip, model.loss_mean) == (5000, None, "sequences")
+    assert (model.prefixes.mixer, model.prefixes.looped) == (None, None)

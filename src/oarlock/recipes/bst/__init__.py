@@ -24,6 +24,7 @@ The modules, in a good order to read them:
 
     model.py        `network`, which checks the settings and builds one of the three models.
     base.py         What the three models share.
+    lookups.py      Two optional layers that make chains of lookups quick to learn.
     windows.py      A batch of packed documents, with the masks that both directions need.
     pairs.py        Lists the pairs `(i, j)` of a batch.
     belief.py       The Belief State Transformer and its loss.

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import oarlock
+from oarlock.recipes.bst.lookups import LoopedBlock, NeighbourMixer
 from oarlock.recipes.bst.windows import TokenWindows, documents_and_positions
 from oarlock.text import IGNORED
 from oarlock.text.blocks import Attention, Block, Cache, RMSNorm, Rotary, SwiGLU
@@ -38,6 +39,8 @@ class ModelShape:
     depth: int
     heads: int
     hidden: int
+    neighbours: int
+    loops: int
     qk_norm: bool
     dropout: float
     rotary_base: float
@@ -71,23 +74,32 @@ class DecodingState:
 
 
 class Stack(nn.Module):
-    """Causal transformer blocks and a final norm. On a flipped sequence, it encodes suffixes."""
+    """Causal transformer blocks and a final norm. On a flipped sequence, it encodes suffixes.
 
-    def __init__(self, shape: ModelShape, depth: int, length: int) -> None:
+    If `loops` is above 1, the last of the `depth` blocks is a `LoopedBlock`.
+    """
+
+    def __init__(self, shape: ModelShape, depth: int, length: int, loops: int = 1) -> None:
         super().__init__()
         width = shape.width
         heads = shape.heads
         rotary = Rotary(width // heads, length, shape.rotary_base)
         self.norm = RMSNorm(width)
         self._packed = shape.packed
+        self.mixer = NeighbourMixer(width, shape.neighbours) if shape.neighbours else None
         self.blocks = nn.ModuleList()
-        for _ in range(depth):
+        for _ in range(depth - 1 if loops > 1 else depth):
             attention = Attention(width, heads, heads, rotary, shape.qk_norm, self.norm.eps)
             feed_forward = SwiGLU(width, shape.hidden)
             self.blocks.append(Block(width, attention, feed_forward, shape.dropout, self.norm.eps))
+        self.looped = None
+        if loops > 1:
+            self.looped = LoopedBlock(
+                width, heads, shape.hidden, rotary, shape.qk_norm, shape.dropout, loops
+            )
 
     def forward(
-        self, x: Tensor, is_start: Tensor | None = None, cache: Cache | None = None
+        self, x: Tensor, is_start: Tensor | None = None, cache: Cache | None = None, skip: int = 0
     ) -> Tensor:
         """Returns the encoding of each position of `x`, which is `[samples, length, width]`.
 
@@ -96,14 +108,19 @@ class Stack(nn.Module):
             is_start: True at the first token of each document. Attention does not reach back past
                 such a token, and positions count from it.
             cache: The keys and values of earlier tokens, when generating.
+            skip: The number of positions at the start whose encodings are left out of the result.
         """
         documents = None
         positions = None
         if is_start is not None and self._packed:
             documents, positions = documents_and_positions(is_start)
+        if self.mixer is not None:
+            x = self.mixer(x, positions, cache)
         for block in self.blocks:
             x = block(x, documents, positions, cache)
-        return self.norm(x)
+        if self.looped is not None:
+            return self.norm(self.looped(x, documents, positions, cache, skip))
+        return self.norm(x[:, skip:])
 
 
 class Network(nn.Module, abc.ABC):

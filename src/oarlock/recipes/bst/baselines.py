@@ -37,7 +37,7 @@ class ForwardOnly(Network):
 
     def __init__(self, shape: ModelShape, extra_tokens: int = 0, length: int | None = None) -> None:
         super().__init__(shape, extra_tokens)
-        self.prefixes = Stack(shape, shape.depth, length or shape.length)
+        self.prefixes = Stack(shape, shape.depth, length or shape.length, shape.loops)
         self.vocabulary = oarlock.nn.LinearCrossEntropy(shape.width, shape.vocabulary)
         self.reset_parameters()
 
@@ -65,9 +65,10 @@ class ForwardOnly(Network):
 
     def _encode_batch(self, tokens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         """Returns the hidden states and the labels, without the first `context_length` of each."""
-        hidden = self.prefixes(self.embed(tokens), tokens == self.shape.end_of_text)
         context_length = self.shape.context_length
-        return hidden[:, context_length:], labels[:, context_length:]
+        is_start = tokens == self.shape.end_of_text
+        hidden = self.prefixes(self.embed(tokens), is_start, skip=context_length)
+        return hidden, labels[:, context_length:]
 
     def _encode_incrementally(self, tokens: Tensor, decoding: DecodingState) -> Tensor:
         """Returns the hidden states of `tokens`, which follow those in the key-value cache."""

@@ -94,7 +94,7 @@ class BeliefStateTransformer(Network):
         self.chunk = chunk
         self.closed_gap = closed_gap
         self.loss_mean = loss_mean
-        self.prefixes = Stack(shape, shape.depth, shape.length)
+        self.prefixes = Stack(shape, shape.depth, shape.length, shape.loops)
         self.suffixes = Stack(shape, backward_depth, shape.length)
         self.head = PairHead(shape.width, head_hidden, shape.vocabulary)
         self.reset_parameters()
@@ -104,7 +104,7 @@ class BeliefStateTransformer(Network):
         last_position = windows.tokens.shape[1] - 1
         first_suffix = min(self.shape.context_length + self.shape.min_gap, last_position)
         x = self.embed(windows.tokens)
-        f = self.prefixes(x[:, :-1], windows.is_end[:, :-1])
+        f = self.prefixes(x[:, :-1], windows.is_end[:, :-1], skip=self.shape.context_length)
         flipped_stops = windows.is_stop[:, first_suffix:].flip(1)
         b = self.suffixes(x[:, first_suffix:].flip(1), flipped_stops).flip(1)
         scores = self._pair_scores(windows, f, b, context)
@@ -117,8 +117,8 @@ class BeliefStateTransformer(Network):
     ) -> Scores:
         """Returns the `loss`, and if that is a mean over sequences, their number of `pairs`.
 
-        `f` covers all positions of the windows but the last, and `b` covers their last
-        `b.shape[1]` positions.
+        `f` covers the windows from position `context_length` to the last but one, and `b` covers
+        their last `b.shape[1]` positions.
         """
         tokens = windows.tokens.flatten()
         uniforms = windows.on_host.draw_uniforms(context) if self.pair_rate < 1 else None
@@ -151,7 +151,7 @@ class BeliefStateTransformer(Network):
             return encodings.flatten(0, 1).index_select(0, positions)
 
         is_prefix, is_suffix = is_used.view(2, *windows.tokens.shape)
-        used_f = select_rows(f, is_prefix[:, :-1])
+        used_f = select_rows(f, is_prefix[:, self.shape.context_length : -1])
         used_b = select_rows(b, is_suffix[:, -b.shape[1] :])
         total = self.head.total_loss(used_f, used_b, chunks())
         if sample_counts is None:
@@ -172,7 +172,7 @@ class BeliefStateTransformer(Network):
 
         labels = windows.next_labels(min_gap)
         empty_suffix = self._encode_side(None, is_suffix=True)
-        hidden = self.head(f[:, context_length:], empty_suffix)[..., _NEXT, :]
+        hidden = self.head(f, empty_suffix)[..., _NEXT, :]
         scores = token_scores("next", vocabulary, hidden, labels[:, context_length:])
 
         prefix = self._encode_side(None, is_suffix=False)
@@ -180,7 +180,7 @@ class BeliefStateTransformer(Network):
             # The context belongs to only one of a window's documents.
             documents = windows.is_end[:, :-1].cumsum(1)
             has_context = documents[:, -b.shape[1] :] == documents[:, context_length, None]
-            prefix = torch.where(has_context[..., None], f[:, context_length, None], prefix)
+            prefix = torch.where(has_context[..., None], f[:, :1], prefix)
         labels = windows.previous_labels(min_gap)[:, -b.shape[1] :]
         hidden = self.head(prefix, b)[..., _PREVIOUS, :]
         return scores | token_scores("previous", vocabulary, hidden, labels)

@@ -30,6 +30,8 @@ def network(
     heads: int = 4,
     hidden: int | None = None,
     head_hidden: int | None = None,
+    neighbours: int = 0,
+    loops: int = 1,
     qk_norm: bool = True,
     dropout: float = 0.0,
     rotary_base: float = 10000.0,
@@ -66,6 +68,9 @@ def network(
         heads: The number of attention heads.
         hidden: The width of each block's feed-forward layer. The default is `3 * width`.
         head_hidden: The hidden width of the head. The default is about 16/3 of `width`.
+        neighbours: The number of adjacent tokens, on the side that an encoder has read, whose
+            embeddings are mixed into each token's before the first block.
+        loops: How often the forward encoder applies its last block, to the same keys and values.
         qk_norm: Whether attention normalises its queries and keys.
         dropout: The dropout rate in the blocks.
         rotary_base: The base of the rotary position embedding.
@@ -88,12 +93,14 @@ def network(
         "heads": heads,
         "hidden": hidden,
         "head_hidden": head_hidden,
+        "loops": loops,
     }
     for name, size in sizes.items():
         _require(size is None or size >= 1, f"{name} should be above 0")
     _require(width % (2 * heads) == 0, f"width should be an even multiple of heads ({heads})")
     _require(0 <= end_of_text < vocabulary, f"end_of_text should be a token, below {vocabulary}")
     _require(context_length >= 0, "context_length cannot be negative")
+    _require(neighbours >= 0, "neighbours cannot be negative")
     _require(
         context_length + min_gap <= length,
         f"context_length ({context_length}) and min_gap ({min_gap}) leave no pair in a length of "
@@ -116,6 +123,8 @@ def network(
         depth=depth,
         heads=heads,
         hidden=hidden or 3 * width,
+        neighbours=neighbours,
+        loops=loops,
         qk_norm=qk_norm,
         dropout=dropout,
         rotary_base=rotary_base,

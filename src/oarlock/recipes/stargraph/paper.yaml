@@ -9,6 +9,8 @@ model:
   heads: 8
   hidden: 2048
   head_hidden: 4096
+  neighbours: 0
+  loops: 1
   qk_norm: false
   rotary_base: 10000
   init_std: 0.02

@@ -3,7 +3,7 @@
 vars:
   arms: 2
   path_length: 4
-  labels: 10
+  labels: 16
   held_out: 0.1
 model:
   type: oarlock.recipes.bst:network
@@ -13,14 +13,15 @@ model:
   context_length: ${facts.context_length}  # The graph is given, and only the path is predicted.
   packed: false  # Each sample is one whole graph, so attention needs no mask.
   min_gap: 2
-  width: 48
-  depth: 6
+  width: 64
+  depth: 1
   backward_depth: 1
-  heads: 2
-  hidden: 32
-  qk_norm: false
+  neighbours: 2  # Each token sees the other node of its edge from the start.
+  loops: 5  # One block makes all the lookups along a path.
+  heads: 4
+  hidden: 8
+  qk_norm: true
   head_hidden: 128
-  rotary_base: 100
   init_std: 0.1
   embedding_std: 1
 task:
@@ -38,17 +39,20 @@ data:
     <<: *graphs
     split: validation
 batch: {size: 64}
-steps: 8000
+steps: 1250
 optimizer:
-  type: muon  # Muon leaves this task's long plateaus sooner than AdamW does.
+  type: muon
   adjust_lr_fn: match_rms_adamw
-  lr: 5e-3
+  lr: 2e-2
+  momentum: 0.9
   betas: [0.9, 0.98]
-  weight_decay: 0.1
+  weight_decay: 0.01
 parameter_groups:
-  - {name: norms, ndim: [0, 1], weight_decay: 0}
-schedule: {type: warmup_stable_decay, warmup: 0.01, decay: 0.2}
+  # The norms of queries and keys set how sharp attention is. If they grow quickly, every head
+  # settles on the next-token shortcut, and almost no gradient is left to find the way back.
+  - {name: norms, ndim: [0, 1], lr: 1e-3, weight_decay: 0}
+schedule: {type: warmup_stable_decay, warmup: 0.02, decay: 0.3}
 clip: 1.0
 precision: auto
 log: {every: 100}
-evaluate: {every: 500}
+evaluate: {every: 250}
