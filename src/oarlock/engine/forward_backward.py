@@ -215,6 +215,8 @@ class ForwardBackward:
         with (
             self.keyed_randomness("predict", range(1), is_whole=True, has_samples=False),
             self._model.scope.for_samples(key, positions, "predict"),
+            # A pipeline's last stage sends its output to the others, and so needs the values.
+            _no_context() if self._model.stages else self._model.output_layers.active(),
             self.autocast(),
         ):
             yield self.make_context(step, mode, positions)

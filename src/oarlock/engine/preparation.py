@@ -5,6 +5,7 @@ on every rank, so its result cannot depend on the layout. It divides the costly 
 with `DataRanks.map`.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,8 +14,10 @@ from oarlock.data.batch_split import split_evenly
 from oarlock.data.loader import MicroBatch, in_place_of
 from oarlock.data.transfer import to_host
 from oarlock.distributed.mesh import Mesh
+from oarlock.engine.building.companions import Companions
 from oarlock.engine.building.datasets import Datasets, Mode
 from oarlock.engine.building.model import ParallelModel
+from oarlock.engine.building.reference import find_reference
 from oarlock.engine.building.task import Task
 from oarlock.engine.forward_backward import ForwardBackward
 from oarlock.errors import InputError, LayoutMismatch
@@ -32,10 +35,23 @@ class DataRanks:
     All ranks must call its methods together.
     """
 
-    def __init__(self, mesh: Mesh, micro: int, is_lockstep: bool, is_strict: bool) -> None:
+    def __init__(
+        self,
+        mesh: Mesh,
+        micro: int,
+        is_lockstep: bool,
+        is_strict: bool,
+        seed_for: Callable[..., None],
+    ) -> None:
         self.micro = micro
         """The most samples that a training pass has."""
+        self.count = mesh.layout.data_ranks
+        """The number of ranks among which `map` divides its items, in consecutive runs."""
+        self.device = mesh.device
+        """The device of this rank's model."""
         self._mesh = mesh
+        self._seed_for = seed_for
+        self._maps = 0
         self._is_strict = is_strict
         self._is_lockstep = is_lockstep and mesh.layout.data_ranks > 1
 
@@ -82,6 +98,23 @@ class DataRanks:
             )
         return [result for results, _ in by_rank for result in results]
 
+    def map_without_model(
+        self, function: Callable[[Item], Result], items: Sequence[Item]
+    ) -> list[Result]:
+        """Returns `function(item)` for each item, which exactly one of all the ranks computes.
+
+        The function must not call the model. The global generators are seeded for each item.
+        """
+        mesh = self._mesh
+        results = []
+        self._maps += 1
+        with mesh.sync_errors():
+            for number in split_evenly(range(len(items)), mesh.size)[mesh.rank]:
+                self._seed_for("item", self._maps, number)
+                results.append(function(items[number]))
+        self._seed_for("after", self._maps)
+        return list(itertools.chain(*mesh.all_gather_object(to_host(results))))
+
     def keep_going(self, has_work: bool) -> bool:
         """Returns whether to call the model once more, in a loop whose length varies by rank.
 
@@ -102,7 +135,7 @@ class SamplePreparation:
         data: Datasets,
         mesh: Mesh,
         settings: Settings,
-        is_lockstep: bool,
+        companions: Companions,
     ) -> None:
         self._method = task.user_task.prepare_samples
         self._wanted = Signature(self._method).parameters
@@ -112,7 +145,8 @@ class SamplePreparation:
         self._mesh = mesh
         self._seed = settings.seed
         self._is_strict = settings.layout_independent
-        self._is_lockstep = is_lockstep
+        self._is_lockstep = model.gradients.needs_every_rank or companions.need_every_rank
+        self._reference = find_reference(model, companions) if task.needs_reference else None
         # A step that runs out of memory is repeated with the samples of its first try.
         self._latest_step: tuple[int, list[Any]] | None = None
 
@@ -136,14 +170,22 @@ class SamplePreparation:
 
     def _prepare(self, mode: Mode, step: int, positions: range, samples: list[Any]) -> list[Any]:
         model = self._model
-        seed_for_place(self._seed, self._mesh.device, "preparation", mode, positions.start)
+        place = ("preparation", mode, positions.start)
+        seed_for = functools.partial(seed_for_place, self._seed, self._mesh.device, *place)
+        seed_for()
         model.scope.begin_batch(positions.start)
         micro = self._data.batch_split.largest_pass
-        ranks = DataRanks(self._mesh, micro, self._is_lockstep, self._is_strict)
+        ranks = DataRanks(self._mesh, micro, self._is_lockstep, self._is_strict, seed_for)
         with self._passes.preparing(step, mode, positions) as context:
-            offered = {"model": model.module, "context": context, "ranks": ranks}
+            offered = {
+                "model": model.module,
+                "reference": self._reference,
+                "context": context,
+                "ranks": ranks,
+            }
             extra = {name: value for name, value in offered.items() if name in self._wanted}
             prepared = self._method(samples, **extra)
+        model.output_layers.finish_batch()
         model.gradients.reshard()
         if not isinstance(prepared, list | tuple) or len(prepared) != len(positions):
             raise InputError(

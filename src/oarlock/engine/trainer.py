@@ -27,6 +27,7 @@ from oarlock.engine.building.gradient_changes import GradientChanger
 from oarlock.engine.building.initialization import initialize_weights
 from oarlock.engine.building.lora import LoraOptions
 from oarlock.engine.building.model import ModelFactory, ParallelModel, build_model, weights_dtype
+from oarlock.engine.building.reference import with_reference
 from oarlock.engine.building.task import Task
 from oarlock.engine.forward_backward import ForwardBackward
 from oarlock.engine.independence.check import LayoutCheck
@@ -170,10 +171,9 @@ class Trainer:
     def _create_preparation(self) -> SamplePreparation | None:
         if not self.task.prepares_samples:
             return None
-        is_lockstep = self.model.gradients.needs_every_rank or self.companions.need_every_rank
         passes = self.forward_backward
         return SamplePreparation(
-            self.task, self.model, passes, self.data, self.mesh, self.settings, is_lockstep
+            self.task, self.model, passes, self.data, self.mesh, self.settings, self.companions
         )
 
     @property
@@ -567,7 +567,13 @@ class Trainer:
         sample = data.sample_batch()
         # Companions come first, because one may be a copy of a model that was given as an object.
         self.companions = Companions(
-            settings, mesh, data.facts, sample, self._init_in_tiles, model_factory
+            with_reference(settings) if self.task.needs_reference else settings,
+            mesh,
+            data.facts,
+            sample,
+            self._init_in_tiles,
+            model_factory,
+            self.task.prepare_reference,
         )
         companions = [companion.module for companion in self.companions.models.values()]
         find_parameters = functools.partial(self.task.find_parameters, companions=companions)

@@ -23,11 +23,20 @@ class OutputLayers:
     Args:
         model: The model, whose layers get another `forward` until `close`.
         blocks: The modules whose layers are left alone.
+        kinds: The classes whose `forward` is `F.linear` when it is given only an input.
     """
 
-    def __init__(self, model: nn.Module, blocks: Collection[nn.Module]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Collection[nn.Module],
+        kinds: Collection[type[nn.Linear]] = (nn.Linear,),
+    ) -> None:
+        forwards = [kind.forward for kind in kinds]
         in_blocks = {module for block in blocks for module in block.modules()}
-        self._layers = [m for m in model.modules() if m not in in_blocks and _is_candidate(m)]
+        self._layers = [
+            m for m in model.modules() if m not in in_blocks and _is_candidate(m, forwards)
+        ]
         self._is_active = False
         for layer in self._layers:
             vars(layer)["forward"] = _Forward(layer, self._linear)
@@ -67,8 +76,8 @@ class OutputLayers:
         return lazy.linear(input, weight, bias)
 
 
-def _is_candidate(module: nn.Module) -> bool:
-    if not isinstance(module, nn.Linear) or type(module).forward is not nn.Linear.forward:
+def _is_candidate(module: nn.Module, forwards: Collection[object]) -> bool:
+    if not isinstance(module, nn.Linear) or type(module).forward not in forwards:
         return False
     least = max(_MIN_CLASSES, _MIN_CLASSES_FOR_EACH_INPUT * module.in_features)
     return module.out_features >= least and "forward" not in vars(module)
@@ -96,8 +105,11 @@ class _Forward:
         self._layer = layer
         self._linear = linear
 
-    def __call__(self, input: Tensor) -> Tensor:
-        return self._linear(input, self._layer.weight, self._layer.bias)
+    def __call__(self, input: Tensor, labels: Tensor | None = None) -> Tensor:
+        layer = self._layer
+        if labels is not None:  # A `LinearCrossEntropy` computes its own loss.
+            return type(layer).forward(layer, input, labels)
+        return self._linear(input, layer.weight, layer.bias)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return functools.partial, (nn.Linear.forward, self._layer)
+        return functools.partial, (type(self._layer).forward, self._layer)

@@ -78,7 +78,8 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(input, weight, bias)
     if len(weight) < 2 or any(logits_dtype(x) != dtype for x in operands):
         return F.linear(input, weight, bias)
-    if dtype == weight.dtype and 2 * input.shape[:-1].numel() < input.shape[-1]:
+    needs_no_copy = dtype == weight.dtype or not torch.is_grad_enabled()
+    if needs_no_copy and 2 * input.shape[:-1].numel() < input.shape[-1]:
         return F.linear(input, weight, bias)  # These logits are far smaller than the weight.
     # These are copies, because the model may go on to change them, and FSDP to free them.
     hidden = input.to(dtype, copy=True, memory_format=torch.contiguous_format).flatten(0, -2)

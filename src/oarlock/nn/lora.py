@@ -4,6 +4,8 @@ The layer is not wrapped or replaced. The matrices become parameters of the laye
 forward hook applies them, so the names of the model's own weights stay as they are.
 """
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +36,8 @@ class LoraAdapter:
     def __call__(
         self, layer: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: Tensor
     ) -> Tensor:
+        if not layer.lora_is_on:
+            return output
         x = args[0] if args else next(iter(kwargs.values()))
         if self.dropout:
             x = F.dropout(x, self.dropout, layer.training)
@@ -64,7 +68,21 @@ def attach_adapter(layer: Any, adapter: LoraAdapter, rank: int, seed: int) -> No
     layer.register_parameter(DOWN, nn.Parameter(down.to(device, layer.weight.dtype)))
     layer.register_parameter(UP, nn.Parameter(up.to(device, layer.weight.dtype)))
     layer.lora = adapter
+    layer.lora_is_on = True
     layer.register_forward_hook(adapter, with_kwargs=True, prepend=True)
+
+
+@contextlib.contextmanager
+def without_adapters(model: nn.Module) -> Iterator[None]:
+    """Has a model compute as it would without its adapters, for the length of a block."""
+    layers: list[Any] = [layer for layer in model.modules() if adapter_of(layer) is not None]
+    for layer in layers:
+        layer.lora_is_on = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.lora_is_on = True
 
 
 def trained_rows(model: nn.Module) -> dict[str, list[int]]:

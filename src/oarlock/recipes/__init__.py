@@ -9,6 +9,8 @@ can copy one as the start of your own project.
     lm                          A decoder language model. Its code is in `oarlock.text`.
     shakespeare, tinystories    The `lm` model on two well-known corpora.
     finetune                    A pretrained model, trained further on conversations.
+    dpo                         A pretrained model, trained on pairs of better and worse answers.
+    grpo                        A pretrained model, trained on rewards for its own answers.
     triples, twhin              Graph embeddings. Their code is in `oarlock.graph`.
     bst                         The Belief State Transformer, which has a training loss of its own.
     stargraph                   The Belief State Transformer on a path-finding task.

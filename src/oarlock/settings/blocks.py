@@ -143,28 +143,32 @@ class TypeBlock:
                 )
             check_variables_are_set(key, value)
             value = coerce_to_text(value, signature.annotation(name), name, self.raw_texts)
-            value = self._prepare_argument(name, value, signature.is_path(name))
+            value = self._prepare_argument(name, value, signature)
             self.arguments[name] = signature.validate(name, value, key)
         for name in signature.required():
             if name not in self.arguments and name not in reserved:
                 raise InputError(f"{self.key}.{name} is missing: {self.name} needs it.")
         return [f"{self.key}.{name}" for name in dropped]
 
-    def _prepare_argument(self, name: str, value: Any, is_path: bool) -> Any:
+    def _prepare_argument(self, name: str, value: Any, signature: "Signature") -> Any:
         """Makes the paths in an argument absolute, and parses and checks the blocks inside it."""
         base = self.bases.get(name, Path.cwd())
+        is_path = signature.is_path(name)
         if isinstance(value, str) and not FACT_PATTERN.search(value):
             if is_path and not value:
                 raise InputError(f"{self.key}.{name} is empty. Give a path.")
             return absolute_path(value, base) if is_path else absolute_if_path(name, value, base)
         if type(value) is list:
-            return [self._prepare_argument(name, item, is_path) for item in value]
+            return [self._prepare_argument(name, item, signature) for item in value]
         if type(value) is dict and registry.names_code(value.get("type")):
             nested = TypeBlock.parse(value)
             nested.key = f"{self.key}.{name}"
             nested.bases = dict.fromkeys(nested.arguments, base)
             nested.raw_texts = raw_texts_under(name, self.raw_texts)
-            if nested.arguments or inspect.isclass(nested.target()):
+            if nested.arguments and signature.is_callable(name) and nested.is_function_of(1):
+                inputs = set(Signature(nested.target()).required()) - set(nested.arguments)
+                nested.check(supplied=inputs)
+            elif nested.arguments or inspect.isclass(nested.target()):
                 nested.check()
             return nested
         return value
@@ -225,8 +229,10 @@ def _resolve_argument(value: Any, key: str, facts: Mapping[str, Any]) -> Any:
         return facts[name]
 
     if isinstance(value, TypeBlock):
-        # A bare function that needs inputs, such as an activation, is passed without being called.
-        return value.target() if value.is_function_of(1) else value.build(facts=facts)
+        # A function that needs inputs, such as an activation, is passed without being called.
+        if value.is_function_of(1):
+            return value.build_function(1, facts)
+        return value.build(facts=facts)
     if isinstance(value, str):
         whole = FACT_PATTERN.fullmatch(value)
         if whole:
@@ -288,7 +294,11 @@ class Signature:
 
     def is_path(self, name: str) -> bool:
         """Returns whether the parameter's annotation mentions `Path` or `os.PathLike`."""
-        return _mentions_path(self.annotation(name))
+        return _mentions(self.annotation(name), (Path, os.PathLike))
+
+    def is_callable(self, name: str) -> bool:
+        """Returns whether the parameter's annotation mentions `Callable`."""
+        return _mentions(self.annotation(name), (Callable,))
 
     def validate(self, name: str, value: Any, key: str) -> Any:
         """Returns `value` converted to the type of the parameter `name`.
@@ -312,9 +322,9 @@ class Signature:
             raise InputError(describe_validation_error(key, value, error.errors()[0])) from None
 
 
-def _mentions_path(annotation: object) -> bool:
+def _mentions(annotation: object, kinds: tuple[object, ...]) -> bool:
     origin = typing.get_origin(annotation) or annotation
-    return origin in (Path, os.PathLike) or any(map(_mentions_path, typing.get_args(annotation)))
+    return origin in kinds or any(_mentions(each, kinds) for each in typing.get_args(annotation))
 
 
 def _is_plain_annotation(annotation: object) -> bool:

@@ -37,6 +37,11 @@ class Cache:
         self._layers[layer] = key, value
         return key, value
 
+    def keep(self, samples: Tensor) -> bool:
+        """Keeps only these rows of the batch, of which some may repeat. It returns True."""
+        self._layers = self.copy(samples)._layers
+        return True
+
     def copy(self, samples: Tensor | None = None) -> "Cache":
         """Returns a cache that can be extended independently of this one, as in beam search.
 

@@ -8,6 +8,7 @@ import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -69,6 +70,26 @@ class Sampler:
         return (cumulative < thresholds).sum(-1)
 
 
+def new_cache(model: nn.Module) -> Any:
+    """Returns an empty key-value cache for a model, or None if it is to generate without one.
+
+    A model gets a cache if its `forward` has a parameter `cache`, unless it is split into pipeline
+    stages. The cache comes from the model's method `new_cache`, or else is a `Cache`.
+    """
+    is_pipelined = getattr(model.forward, "is_pipelined", False)
+    if is_pipelined or "cache" not in inspect.signature(model.forward).parameters:
+        return None
+    return getattr(model, "new_cache", Cache)()
+
+
+def extend_cache(model: nn.Module, tokens: Tensor, cache: Any) -> Tensor:
+    """Gives the model the tokens that follow those in its cache, and returns the last logits."""
+    chunks = tokens.split(_PREFILL_TOKENS, 1) if isinstance(cache, Cache) else [tokens]
+    for chunk in chunks:
+        logits = model(chunk, cache=cache)
+    return logits
+
+
 def generate_tokens(
     model: nn.Module,
     prompt: Sequence[int],
@@ -79,10 +100,6 @@ def generate_tokens(
 ) -> Iterator[tuple[int, float]]:
     """Continues a prompt, and yields each new token with the model's log-probability for it.
 
-    The model gets a key-value cache if its `forward` has a parameter `cache`, unless the model is
-    split into pipeline stages. The cache comes from the model's method `new_cache` if it has one,
-    and is otherwise a `Cache`.
-
     Args:
         model: Returns logits, shaped `[1, tokens, classes]`.
         prompt: The ids to continue.
@@ -92,11 +109,7 @@ def generate_tokens(
             given only the last `length` tokens, without a cache.
         vocabulary: The tokenizer's size. Any classes beyond it are padding, and are never chosen.
     """
-    cache = None
-    is_pipelined = getattr(model.forward, "is_pipelined", False)
-    if "cache" in inspect.signature(model.forward).parameters and not is_pipelined:
-        new_cache = getattr(model, "new_cache", Cache)
-        cache = new_cache()
+    cache = new_cache(model)
     tokens = list(prompt)
     cached_count = 0
     for draw in draws:
@@ -104,11 +117,7 @@ def generate_tokens(
             logits = model(torch.tensor([tokens[-length:]], device=draw.device))
         else:
             new_tokens = torch.tensor([tokens[cached_count:]], device=draw.device)
-            chunks = [new_tokens]
-            if isinstance(cache, Cache):
-                chunks = new_tokens.split(_PREFILL_TOKENS, 1)
-            for chunk in chunks:
-                logits = model(chunk, cache=cache)
+            logits = extend_cache(model, new_tokens, cache)
             cached_count = len(tokens)
         logits = logits[0, -1, :vocabulary].double()
         token = int(sampler(logits, draw))

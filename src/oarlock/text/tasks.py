@@ -67,6 +67,10 @@ class TextTask:
                 "Give the task and the data one tokenizer, in vars.tokenizer."
             )
 
+    def stop_tokens(self, model: nn.Module) -> set[int]:
+        """Returns the stop tokens of the tokenizer and of a pretrained model's config."""
+        return self.tokenizer.stops | getattr(model, "stops", set())
+
     def state_dict(self) -> dict[str, str | None]:
         """Returns a hash of the tokenizer's vocabulary, if that was made from the training data."""
         return {"learned_tokenizer": self._vocabulary_hash}
@@ -167,7 +171,7 @@ class NextToken(TextTask):
         # Generation goes on past a stop token. If ranks ever chose different tokens and one rank
         # stopped early, the other ranks would wait for it in a collective.
         tokens = [token for token, _ in self._continue(model, self._prompt_ids, draws, sampler)]
-        stops = self._stop_tokens(model)
+        stops = self.stop_tokens(model)
         kept = itertools.takewhile(lambda token: token not in stops, tokens)
         return {"sample": self.tokenizer.decode([*self._prompt_ids, *kept])}
 
@@ -202,7 +206,7 @@ class NextToken(TextTask):
             if not chat:
                 yield prompt
             generated = self._continue(model, prompt_ids, draws.to(device), sampler)
-            stops = self._stop_tokens(model)
+            stops = self.stop_tokens(model)
             yield from self._stream(generated, stops, prompt, prompt_ids, max_tokens)
 
     def _stream(
@@ -240,10 +244,6 @@ class NextToken(TextTask):
     ) -> Iterator[tuple[int, float]]:
         length = self._length or getattr(model, "length", _DEFAULT_MODEL_LENGTH)
         return generate_tokens(model, prompt_ids, draws, sampler, length, self.tokenizer.size)
-
-    def _stop_tokens(self, model: nn.Module) -> set[int]:
-        """Returns the stop tokens of the tokenizer and of a pretrained model's config."""
-        return self.tokenizer.stops | getattr(model, "stops", set())
 
     def _resolve_chat(self, requested: bool | None) -> bool:
         """Returns whether to treat a prompt as a chat message.

@@ -107,8 +107,8 @@ class Companion:
 class Companions(Mapping[str, Companion]):
     """Builds the run's companions, and maps their names to them. All ranks construct it together.
 
-    `in_tiles` is explained in `ParallelModel.init_weights`, and the other arguments in
-    `build_model`.
+    `prepare` gets each companion's name, its new module and the facts. `in_tiles` is explained in
+    `ParallelModel.init_weights`, and the other arguments in `build_model`.
     """
 
     def __init__(
@@ -118,7 +118,8 @@ class Companions(Mapping[str, Companion]):
         facts: Mapping[str, Any],
         sample: MicroBatch | None,
         in_tiles: bool,
-        model_factory: ModelFactory = ParallelModel,
+        model_factory: ModelFactory,
+        prepare: Callable[[str, nn.Module, Mapping[str, Any]], None],
     ) -> None:
         self._mesh = mesh
         self.models: dict[str, ParallelModel] = {}
@@ -128,7 +129,7 @@ class Companions(Mapping[str, Companion]):
             with _prefix_errors(name):
                 warm_start = WarmStart.of(own_settings, mesh)
             with mesh.sync_errors():
-                module = _construct_frozen(name, config, own_settings, facts)
+                module = _construct_frozen(name, config, own_settings, facts, prepare)
             with _prefix_errors(name):
                 meta_copy = try_meta_copy(module) if mesh.layout.pipeline > 1 else None
                 if meta_copy is not None:
@@ -221,7 +222,11 @@ def _own_dtype(config: schema.CompanionConfig) -> torch.dtype | None:
 
 
 def _construct_frozen(
-    name: str, config: schema.CompanionConfig, settings: Settings, facts: Mapping[str, Any]
+    name: str,
+    config: schema.CompanionConfig,
+    settings: Settings,
+    facts: Mapping[str, Any],
+    prepare: Callable[[str, nn.Module, Mapping[str, Any]], None],
 ) -> nn.Module:
     """Constructs a companion's module, frozen, in evaluation mode and in its own dtype."""
     # If the companion has its own `model` block, errors from it already begin with
@@ -230,6 +235,7 @@ def _construct_frozen(
         built = instantiate_model(settings, facts)
     with _prefix_errors(name):
         module = check_and_cast_model(built, settings)
+        prepare(name, module, facts)
     module.requires_grad_(False).eval()
     dtype = _own_dtype(config)
     if dtype is not None:

@@ -44,6 +44,7 @@ from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError, OarlockError, join_names
 from oarlock.logits.layers import OutputLayers
 from oarlock.nn import lora
+from oarlock.nn.loss import LinearCrossEntropy
 from oarlock.optim.groups import build_param_groups, find_updated_parameters
 from oarlock.parallel import expert_parallel, meta, sharded_init, trial
 from oarlock.parallel.batch_norm.sync import BatchNormSync
@@ -416,7 +417,7 @@ class ParallelModel:
         if self._is_companion:
             paths = {""}
         blocks = map(self.module.get_submodule, self._on_this_rank(list(paths)))
-        return OutputLayers(self.module, list(blocks))
+        return OutputLayers(self.module, list(blocks), (nn.Linear, LinearCrossEntropy))
 
     def _adapt_huggingface_models(self) -> None:
         """Turns off the features of `transformers` models that would go wrong in this run."""

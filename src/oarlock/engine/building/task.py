@@ -15,6 +15,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor, nn
 
+from oarlock.engine.building.reference import REFERENCE
 from oarlock.engine.building.task_parameters import TaskParameters
 from oarlock.errors import InputError, join_names
 from oarlock.metrics.metric_objects import is_metric_object, was_updated
@@ -116,6 +117,16 @@ class Task:
     def prepares_samples(self) -> bool:
         """Whether the task has a method that changes each batch's samples before they are used."""
         return callable(getattr(self.user_task, "prepare_samples", None))
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether `prepare_samples` is to get the model as it was before training."""
+        return self.prepares_samples and bool(getattr(self.user_task, "needs_reference", False))
+
+    def prepare_reference(self, name: str, module: nn.Module, facts: Mapping[str, Any]) -> None:
+        """Has the task's `prepare_model` change a companion too, if that is the reference."""
+        if self.needs_reference and name == REFERENCE and hasattr(self.user_task, "prepare_model"):
+            self.user_task.prepare_model(module, facts)
 
     @property
     def is_trained(self) -> bool:

@@ -1,4 +1,4 @@
-"""What `Corpus` and `Chat` have in common: mixed sources, a validation split and padded batches.
+"""What the text datasets have in common: mixed sources, a validation split and padded batches.
 
 A batch has `tokens` and `labels`, both shaped `[batch, length]`. Each label is the id that follows
 its token, or `IGNORED` where there is no loss. If attention must stay within each document, the
@@ -33,7 +33,7 @@ class SourceSplit(Protocol):
 
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int) -> TokenSample: ...
+    def __getitem__(self, index: int) -> Any: ...
 
     def fingerprint(self) -> str:
         """Returns a text that changes if the samples do."""
@@ -46,12 +46,14 @@ class _PaddedMixture(oarlock.Mixture, abc.ABC):
     """A mixture that has one `SourceSplit` for each source, and pads samples into batches."""
 
     _mixing_fingerprint = ""
+    _pads = True
+    """Whether `__getitems__` returns a padded batch. If not, it returns a list of samples."""
     _tags_source = False
     """Whether a batch whose samples all come from one source has that name in a field `source`."""
 
-    @abc.abstractmethod
     def _padded_length(self, longest: int) -> int:
         """Returns the length of a batch whose longest sample has `longest` tokens."""
+        return longest
 
     @abc.abstractmethod
     def describe(self, sample: Mapping[str, torch.Tensor]) -> str:
@@ -70,10 +72,12 @@ class _PaddedMixture(oarlock.Mixture, abc.ABC):
         fingerprints = [split.fingerprint() for split in self.datasets]
         return "; ".join([*fingerprints, self._mixing_fingerprint])
 
-    def __getitems__(self, indices: list[int]) -> dict[str, Any]:
+    def __getitems__(self, indices: list[int]) -> Any:
         """Returns a batch. Labels are padded with `IGNORED`, other fields with their last value."""
         locations = [self.locate(index) for index in indices]
         samples: list[TokenSample] = [self.datasets[source][index] for source, index in locations]
+        if not self._pads:
+            return samples
         length = self._padded_length(max(len(sample["tokens"]) for sample in samples))
         batch: dict[str, Any] = {}
         for name in samples[0]:
@@ -90,11 +94,13 @@ class _PaddedMixture(oarlock.Mixture, abc.ABC):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         batch = self.__getitems__([index])
+        if not self._pads:
+            return batch[0]
         return {name: field[0] for name, field in batch.items() if name != "source"}
 
 
 class TextDataset(_PaddedMixture):
-    """The base of `Corpus` and `Chat`. Its samples are the training splits of all sources.
+    """The base of the text datasets. Its samples are the training splits of all sources.
 
     It also holds the validation splits. Settings can refer to the dataset as `${facts.corpus}`, and
     pass it to `HeldOut`, which serves those splits.
@@ -141,7 +147,7 @@ class TextDataset(_PaddedMixture):
 
 
 class HeldOut(_PaddedMixture):
-    """The validation split of a `Corpus` or a `Chat`, which settings give as `${facts.corpus}`."""
+    """The validation split of a text dataset, which settings give as `${facts.corpus}`."""
 
     def __init__(self, corpus: TextDataset) -> None:
         if not corpus._validation_splits:
@@ -151,6 +157,7 @@ class HeldOut(_PaddedMixture):
         super().__init__(corpus._validation_splits)
         self.tokenizer = corpus.tokenizer
         self._corpus = corpus
+        self._pads = corpus._pads
         self._tags_source = len(corpus.names) > 1
 
     def _padded_length(self, longest: int) -> int:

@@ -52,6 +52,13 @@ class _CacheHolder:
 
     cache: Any = None
 
+    def keep(self, samples: Tensor) -> bool:
+        """Keeps only these rows of the batch. It returns False if the model's cache cannot."""
+        if not hasattr(self.cache, "reorder_cache"):
+            return False
+        self.cache.reorder_cache(samples)
+        return True
+
 
 class CausalLM(nn.Module):
     """Wraps a causal `transformers` model, so that it takes the native decoder's arguments.

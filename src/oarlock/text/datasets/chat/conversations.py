@@ -6,6 +6,7 @@ their usual names, and a record is refused if it has text in another field that 
 """
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -41,6 +42,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function"), "tool"),
     **{role: role for role in ("system", "developer", "ipython")},
 }
+_SPELLED_MESSAGES = re.compile(r"""\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 _HINT = "Name two in data.train.prompt_field and .response_field, or a list's in data.train.field."
 
 
@@ -92,12 +94,7 @@ def read_conversations(
             empty_count += 1
             first_empty = first_empty or record.where
             continue
-        tools = _parse_field(record, "tools") or None
-        if record.unit == "row":  # It comes from a Parquet or Arrow file.
-            messages = _drop_nulls(messages)
-            tools = _drop_nulls(tools)
-        messages = [_parse_tool_calls(message, record) for message in messages]
-        yield Conversation(messages, tools, record)
+        yield Conversation(*_for_template(messages, record), record)
     if empty_count:
         callbacks.warn(
             f"Records with an empty turn were left out: {empty_count:,}. "
@@ -152,6 +149,31 @@ def messages_from_list(record: Record, field: str) -> list[Message]:
         _normalise_message(record, message, f"message {number}")
         for number, message in enumerate(messages, 1)
     ]
+
+
+def text_or_messages(record: Record, field: str) -> str | list[Message]:
+    """Returns a field that may hold a text or a list of messages, which a CSV has as JSON."""
+    value = record.values[field]
+    if isinstance(value, list) or (isinstance(value, str) and _SPELLED_MESSAGES.match(value)):
+        return messages_from_list(record, field)
+    return record.text(field)
+
+
+def messages_and_tools(
+    messages: list[Message], record: Record, system: str | None
+) -> tuple[list[Message], Tools]:
+    """Returns copies of some of a record's messages as a template takes them, and its tools."""
+    messages = [dict(message) for message in messages]
+    _add_system_message(messages, record, system)
+    return _for_template(messages, record)
+
+
+def _for_template(messages: list[Message], record: Record) -> tuple[list[Message], Tools]:
+    tools = _parse_field(record, "tools") or None
+    if record.unit == "row":  # It comes from a Parquet or Arrow file.
+        messages = _drop_nulls(messages)
+        tools = _drop_nulls(tools)
+    return [_parse_tool_calls(message, record) for message in messages], tools
 
 
 def _normalise_message(record: Record, given: object, what: str) -> Message:

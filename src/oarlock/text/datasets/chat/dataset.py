@@ -15,7 +15,7 @@ from oarlock.io.records.formats import TEXT_FORMATS, Format
 from oarlock.io.records.streams import read_text
 from oarlock.text.datasets.base import IGNORED, TextDataset
 from oarlock.text.datasets.chat.conversations import ChatFields
-from oarlock.text.datasets.chat.examples import ChatSplit, TokenizedExamples, tokenize_conversations
+from oarlock.text.datasets.chat.examples import ChatSplit, tokenize_conversations
 from oarlock.text.datasets.preparation import TRAINED_TOKENIZER
 from oarlock.text.datasets.sources import Location, check_settings_apply, find_sources, per_path
 from oarlock.text.tokenizers import Pretrained, Tokenizer, load_tokenizer
@@ -111,7 +111,8 @@ class Chat(TextDataset):
                 held_indices = np.arange(len(held.index))
             else:
                 held = train
-                train_indices, held_indices = _hold_out(train, held_out)
+                conversations = train.is_first.numpy().cumsum() - 1
+                train_indices, held_indices = hold_out(conversations, held_out)
             train_split = ChatSplit(train, train_indices, length, pack, source.name)
             held_split = None
             if source.validation or held_out:
@@ -174,20 +175,19 @@ def _fields_per_source(
     return all_fields
 
 
-def _hold_out(
-    examples: TokenizedExamples, fraction: float
+def hold_out(
+    conversation_of_example: NDArray[np.int64], fraction: float
 ) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Returns the indices of the examples to train on, and of those to validate on.
 
     The examples of one conversation stay together. The held-out conversations are taken at even
     intervals, and not from the end, because chat files are often sorted by subject.
     """
-    conversation_of_example = examples.is_first.numpy().cumsum() - 1
     count = int(conversation_of_example.max(initial=-1)) + 1
     held_count = min(count, max(1, round(count * fraction))) if fraction else 0
     held_conversations = np.arange(1, held_count + 1) * count // max(held_count, 1) - 1
     is_held = np.isin(conversation_of_example, held_conversations)
-    indices = np.arange(len(examples.index))
+    indices = np.arange(len(conversation_of_example))
     return indices[~is_held], indices[is_held]
 
 
