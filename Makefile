@@ -119,7 +119,7 @@ build/gpu-host/installed:
 	touch $@
 
 bench: .venv/installed-dev build/peers
-	$(BIN)/python -m benchmarks.speed $(ARGS)
+	GSM8K="$(GSM8K)" C4="$(C4)" SHAKESPEARE="$(SHAKESPEARE)" $(BIN)/python -m benchmarks.speed $(ARGS)
 
 benchmark: .venv/installed-dev
 	$(BIN)/python -m benchmarks.trackers --rounds 5 --steps 15

@@ -128,7 +128,7 @@ def _members(kind):
 
 def api():
     # Oarlock makes these, and hands them to the user's code.
-    given = ("Run", "Step", "Context", "TrackedRun")
+    given = ("Run", "Step", "Context", "DataRanks", "TrackedRun")
     names = [name for name in oarlock.__all__ if name != "nn"]
     targets = {f"oarlock.{name}": getattr(oarlock, name) for name in names}
     targets |= {f"oarlock.nn.{name}": getattr(oarlock.nn, name) for name in oarlock.nn.__all__}

@@ -22,7 +22,7 @@ from benchmarks.speed import rank, runner
 
 # The most by which a step's loss may differ, as a share of it.
 TOLERANCE = {"fp32": 1e-4, "bf16": 2e-3}
-_PACKAGES = ("oarlock", "torch", "lightning", "accelerate", "transformers", "deepspeed")
+_PACKAGES = ("oarlock", "torch", "lightning", "accelerate", "transformers", "deepspeed", "trl")
 
 
 def loss_gap(losses, reference):

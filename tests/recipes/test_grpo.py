@@ -157,7 +157,7 @@ def test_a_killed_run_goes_on_with_the_same_completions_on_another_layout():
     expected = traced(*run, out="whole")
     completions = take_seen()
     slow = ["task.reward.type=support.post_training:stalling"]
-    killed = Command("train", *run, *slow, "mesh.shard=2", "--nproc=2", "out=run")
+    killed = Command("train", *run, *slow, "mesh.shard=2", "--nproc=2", "--out=run")
     wait_until(lambda: Path("stalled").exists() and 4 in saved_steps())
     killed.kill()
     killed.wait()

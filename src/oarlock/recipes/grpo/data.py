@@ -20,9 +20,9 @@ class Questions(text.Prompts):
         """Writes the questions and their answers into the cache, and returns the file."""
 
         def build(folder: Path, advance: Callable[[int], None]) -> None:
-            forms = ("What is {} + {}?", "What is {} plus {}?", "Add {} and {}.")
+            forms = ("What is {0} + {1}?\n{0} + {1} = ", "{0} + {1} = ", "{0} plus {1} equals ")
             records = [
-                {"question": f"{form.format(a, b)} Answer with a number.", "answer": a + b}
+                {"prompt": form.format(a, b), "answer": a + b}
                 for a, b, form in itertools.product(range(10), range(10), forms)
             ]
             lines = "".join(f"{json.dumps(record)}\n" for record in records)

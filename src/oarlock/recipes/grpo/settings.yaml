@@ -1,5 +1,5 @@
-# Trains a pretrained model on rewards for its own completions of the prompts in data.path. Without
-# data.path, it learns to answer sums with nothing but the number. A sample is a prompt.
+# Trains a pretrained model on rewards for its own completions of the prompts in data.path, or else
+# of generated sums. A sample is a prompt.
 extends: finetune
 task: null  # Clears the task block of finetune.
 task.type: oarlock.recipes.grpo:GRPO
