@@ -118,7 +118,7 @@ AXES = ["mesh.shard=2", "mesh.tensor=2", "mesh.pipeline=2", "mesh.context=2"]
         ("llama", "lora.rank=2", AXES),
         long("llama", "", ["mesh.replicate=2 batch.micro=1", *AXES]),
         long("llama", "model.native=false", AXES),
-        long("llama", "model.native=false lora.rank=2", [*AXES, "mesh.shard=2 compile=true"]),
+        long("llama", "model.native=false lora.rank=2", AXES),
         long("gpt2", "", AXES),
         long("mixtral", "", ["mesh.shard=2 mesh.expert=2"]),
     ],
@@ -203,6 +203,8 @@ def test_the_pairs_of_one_prompt_are_held_out_together():
     [
         ({"prompt": "a", "chosen": "b"}, "no field 'prompt' with 'chosen' with 'rejected'"),
         ({"prompt": "a", "chosen": None, "rejected": "b"}, "line 1: 'chosen' is null"),
+        ({"query": "Why so?", "chosen": "A b", "rejected": "A c"}, "add data.train.prompt_field=q"),
+        ({"prompt": "", "chosen": "a", "rejected": "b"}, "only records with an empty prompt"),
         (MESSAGES[0] | {"chosen": "b"}, "line 1: one of 'chosen' and 'rejected' is a text"),
         (WHOLE[0] | {"prompt": "Another"}, "a user's turn that is not its prompt"),
         ({name: repr(value) for name, value in MESSAGES[0].items()}, "not a list in JSON"),

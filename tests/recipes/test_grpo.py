@@ -126,6 +126,7 @@ def _each(runs):
     return results
 
 
+VALIDATION = "data.validation.type=oarlock.text:HeldOut data.validation.corpus=${facts.corpus}"
 AXES = ["mesh.shard=2", "mesh.tensor=2", "mesh.pipeline=2", "mesh.context=2"]
 
 
@@ -134,7 +135,7 @@ AXES = ["mesh.shard=2", "mesh.tensor=2", "mesh.pipeline=2", "mesh.context=2"]
     [
         ("llama", "task.beta=0.1", AXES),
         long("llama", "batch.size=3", ["mesh.replicate=2", "mesh.shard=2 task.prompts_at_once=1"]),
-        long("llama", "batch.size=1", ["mesh.shard=2"]),
+        long("llama", f"vars.held_out=0.25 {VALIDATION}", ["mesh.shard=2"]),
         long("llama", "lora.rank=2 task.beta=0.1 updates.policy.repeat=2", AXES),
         long("llama", "model.native=false lora.rank=2 task.beta=0.1", AXES),
         long("llama", "model.native=false", ["mesh.shard=2 compile=true recompute=true"]),
@@ -249,5 +250,5 @@ def test_a_question_is_a_message_and_keeps_its_other_fields():
 @pytest.mark.long
 def test_the_recipe_lifts_the_reward_of_a_pretrained_model():
     oarlock.train("grpo-sums", out="run").finish()
-    rewards = [record["reward"] for record in records("run", "validation")]
-    assert rewards[0] < 0.2 < 0.8 < rewards[-1]
+    assert records("run", "train")[0]["reward"] < 0.2
+    assert records("run", "validation")[-1]["reward"] > 0.8

@@ -76,6 +76,7 @@ class DryRun:
 
     def __init__(self, settings: Settings, hardware: Hardware) -> None:
         self.batches = SampleBatches(settings)
+        self._task = settings.task  # Opening the data has checked it, and parsed its inner blocks.
         self._hardware = hardware
         self._total_steps = self.batches.data.total_steps()
         self._cpu_config = settings.runtime.cpu
@@ -94,7 +95,7 @@ class DryRun:
     def group_size(self, settings: Settings) -> int:
         """Builds the task, and returns how many consecutive samples it needs together."""
         with self.mode.active():
-            task = Task(settings.task, self.batches.data.facts, torch.device("cpu"), torch.float32)
+            task = Task(self._task, self.batches.data.facts, torch.device("cpu"), torch.float32)
         return task.group_size(settings.batch.size)
 
     def check_weights_can_be_initialised(self, trainer: DryRunTrainer) -> None:

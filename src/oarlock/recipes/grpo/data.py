@@ -20,15 +20,15 @@ class Questions(text.Prompts):
         """Writes the questions and their answers into the cache, and returns the file."""
 
         def build(folder: Path, advance: Callable[[int], None]) -> None:
-            forms = ("What is {0} + {1}?\n{0} + {1} = ", "{0} + {1} = ", "{0} plus {1} equals ")
+            forms = ("What is {} + {}?", "Calculate {} + {}.", "Add {} and {}.")
             records = [
-                {"prompt": form.format(a, b), "answer": a + b}
+                {"prompt": f"{form.format(a, b)}\n{a} + {b} = ", "answer": a + b}
                 for a, b, form in itertools.product(range(10), range(10), forms)
             ]
             lines = "".join(f"{json.dumps(record)}\n" for record in records)
             (folder / "sums.jsonl").write_text(lines, "utf-8")
 
-        return oarlock.cached("Writing questions", "grpo sums 1", [], build) / "sums.jsonl"
+        return oarlock.cached("Writing questions", "grpo sums", [], build) / "sums.jsonl"
 
 
 def collate(

@@ -216,6 +216,12 @@ class GRPO(text.NextToken):
             return oarlock.Mean(totals.sum(), len(totals) * self.max_completion_length)
         return oarlock.Mean((totals / lengths.clamp(min=1)).sum(), len(totals))
 
+    def predict(self, model: nn.Module, batch: Group) -> dict[str, Tensor]:
+        """Refuses, because a prompt has nothing to score until completions have been sampled."""
+        raise oarlock.InputError(
+            "grpo makes no predictions. Use oarlock eval for rewards, or oarlock generate for text."
+        )
+
     def sample(self, model: nn.Module, context: oarlock.Context) -> dict[str, str]:
         """Returns some of the latest completions with their rewards, for an evaluation to log."""
         return {"completions": self._examples} if self._examples else {}

@@ -320,7 +320,7 @@ class Settings(Section):
     seed: Annotated[int, Field(ge=0, lt=2**63), NotBool] = 0
     """Decides the initial weights, the order of samples and all other randomness."""
     optimizer: OptimizerField
-    """`adamw` (the default), `adamw_bf16`, `adam`, `sgd`, `adagrad` or any type, with its arguments."""
+    """`adamw` (the default), `adamw_bf16`, `adam`, `sgd`, `adagrad` or any other type."""
     parameter_groups: list[ParameterGroupConfig] = []
     """Parameters with their own optimizer, arguments or schedule. The first that fits wins."""
     updates: Annotated[dict[Name, UpdateConfig], DropNulls] = {}

@@ -25,7 +25,7 @@ class LogConfig(Section):
     progress_bar: bool = True
     """On a terminal, shows a bar in place of a line for each training record."""
     trackers: Annotated[list[TypeBlockField], EnsureList] = []
-    """Trackers that also get records and outputs: `csv`, `tensorboard`, `wandb`, `aim` or any type."""
+    """They also get the records and outputs: `csv`, `tensorboard`, `wandb`, `aim` or any type."""
     wait_for_trackers: Seconds = 60
     """The most seconds that a run waits at its end for the trackers to finish."""
     statistics: StringList = []

@@ -43,6 +43,10 @@ class Preferences(RecordDataset):
         prompt = text_or_messages(record, field) if prompt_fields else ""
         if isinstance(chosen, str) and isinstance(prompt, str) and not self._is_message(field):
             assert isinstance(rejected, str)
+            if not prompt_fields:
+                _check_no_prompt_is_lost(record, chosen)
+            if not (prompt or chosen[: _common_length(chosen, rejected)].strip()):
+                return "an empty prompt"
             prompt_ids, sequences = self._encode_texts(record, prompt, [chosen, rejected])
         else:
             prompt_ids, sequences = self._encode_chats(record, prompt, [chosen, rejected])
@@ -101,6 +105,16 @@ class Preferences(RecordDataset):
         prompt = self._decode(sample["tokens"][0, :prompt_length].tolist())
         chosen, rejected = (self._decode(row[row != IGNORED].tolist()) for row in targets)
         return f"{prompt}\nchosen: [[{chosen}]]\nrejected: [[{rejected}]]"
+
+
+def _check_no_prompt_is_lost(record: Record, chosen: str) -> None:
+    """Raises if a record without a known prompt has several words in a field that is left out."""
+    for name, value in record.values.items():
+        is_words = isinstance(value, str) and " " in value.strip()
+        if is_words and name not in _ANSWER_FIELDS and value.strip() not in chosen:
+            raise record.error(
+                f"it has no 'prompt'. If that is '{name}', add data.train.prompt_field={name}"
+            )
 
 
 def _as_messages(turns: _Turns, role: str) -> list[Message]:

@@ -175,8 +175,6 @@ class RecordDataset(TextDataset):
                     longest = prompt + max(map(len, entry.get("answers", [[]])))
                     index.write(np.array((entries.tell(), prompt, longest), _INDEX_DTYPE).data)
                     prompts.write(hashlib.sha256(repr(entry["ids"]).encode()).digest()[:8])
-                if not entries.tell():
-                    raise oarlock.InputError(f"{name}: it has no record to train on.")
             return {"digest": digest.hexdigest()}
 
         tokenizer = self._tokenizer
@@ -189,13 +187,18 @@ class RecordDataset(TextDataset):
     def _entries_of(self, files: list[DataFile], callbacks: ReadCallbacks) -> Iterator[Entry]:
         selector = self._selector()
         left_out: dict[str, list[str]] = {}
+        is_empty = True
         for file in files:
             for record in read_nullable_records(file, selector, callbacks, header=True):
                 entry = self._to_entry(record, selector)
                 if isinstance(entry, str):
                     left_out.setdefault(entry, []).append(record.where)
                 else:
+                    is_empty = False
                     yield entry
+        if is_empty:
+            cause = f"only records with {' or '.join(left_out)}" if left_out else "no records"
+            raise oarlock.InputError(f"{files[0].path}: it has {cause}.")
         for reason, places in left_out.items():
             callbacks.warn(
                 f"Records with {reason} were left out: {len(places):,}. The first is {places[0]}."
