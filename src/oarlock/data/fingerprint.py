@@ -103,6 +103,9 @@ def describe_difference(saved: Mapping[str, Any], now: Mapping[str, Any]) -> str
 def digests_by_position(positions: range, samples: Any) -> dict[int, str]:
     """Returns an exact hash of each sample that a source has passed to its `observe` hook."""
     if is_collated(samples, len(positions)):
+        # A field that joins the samples, as the edges of graphs do, has no rows to compare.
+        rows = ((), (len(positions),))
+        samples = map_tensors(lambda x: x if x.shape[:1] in rows else x.new_zeros(()), samples)
         samples = [row_of_batch(samples, row) for row in range(len(positions))]
     return {
         position: _hash_sample(sample) for position, sample in zip(positions, samples, strict=False)

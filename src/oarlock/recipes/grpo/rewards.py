@@ -77,7 +77,9 @@ class Rewards:
     """
 
     def __init__(self, functions: Reward | Sequence[Reward], weights: list[float] | None) -> None:
-        self._functions = list(functions) if isinstance(functions, list | tuple) else [functions]
+        self._functions: list[Any] = (
+            list(functions) if isinstance(functions, list | tuple) else [functions]
+        )
         if not self._functions or not all(map(callable, self._functions)):
             raise ValueError(
                 f"reward is {functions!r:.60}. It should be a block such as "

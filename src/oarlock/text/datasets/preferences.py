@@ -27,7 +27,7 @@ class Preferences(RecordDataset):
 
     def _selector(self) -> FieldSelector:
         fields = [self._prompt_field] if self._prompt_field else _PROMPT_FIELDS
-        choices = [(field, *_ANSWER_FIELDS) for field in fields]
+        choices: list[tuple[str, ...]] = [(field, *_ANSWER_FIELDS) for field in fields]
         if not self._prompt_field:
             choices.append(_ANSWER_FIELDS)
         return FieldSelector(choices, ["system", "system_prompt", "tools"], takes_all=True)
