@@ -1,4 +1,4 @@
-# Trains a Belief State Transformer to find paths in star graphs, in minutes on a laptop. Set
+# Trains a Belief State Transformer to find paths in star graphs, in a minute on a laptop. Set
 # model.kind=forward to see a next-token model stay at chance.
 vars:
   arms: 2
@@ -48,8 +48,8 @@ optimizer:
   betas: [0.9, 0.98]
   weight_decay: 0.01
 parameter_groups:
-  # The norms of queries and keys set how sharp attention is. If they grow quickly, every head
-  # settles on the next-token shortcut, and almost no gradient is left to find the way back.
+  # The norms of queries and keys set how sharp attention is. A low rate keeps it soft, so that the
+  # heads that serve the next-token shortcut can still learn the way back from the goal.
   - {name: norms, ndim: [0, 1], lr: 1e-3, weight_decay: 0}
 schedule: {type: warmup_stable_decay, warmup: 0.02, decay: 0.3}
 clip: 1.0
