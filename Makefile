@@ -71,7 +71,9 @@ finetune: .venv/installed-dev
 	$(BIN)/python -m acceptance.finetune "$(GSM8K)"
 
 stargraph: .venv/installed
-	$(BIN)/python -m acceptance.stargraph
+	$(BIN)/python -m acceptance.stargraph runtime.threads=1
+	$(BIN)/python -m acceptance.stargraph runtime.threads=1 vars.path_length=5 \
+		--seeds 10 11 12 13 14 15 16 17 --baseline-seeds 10
 
 endings: .venv/installed-dev
 	$(BIN)/python -m acceptance.endings "$(TINYSTORIES)"

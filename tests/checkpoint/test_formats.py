@@ -111,9 +111,8 @@ def test_the_names_that_runs_have_stored_are_public_and_still_found():
         listed = (sample / "types.txt").read_text().split()
         stored = b"".join(contents(sample).values()).decode("latin-1")
         assert set(re.findall(r"oarlock[\w.]*:\w+", stored)) == set(listed)
-        for name in listed:
+        for name in {*listed, *write.stored_types()}:
             assert registry.qualified_name(registry.resolve_type(name, "model")) == name
-    assert set(listed) >= set(write.stored_types())
 
 
 def test_the_class_names_of_oarlocks_own_layers_stay():

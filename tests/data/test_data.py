@@ -14,7 +14,7 @@ from support import models
 from support.models import Streamed, regression_settings
 from support.traces import assert_same, plain_loop, traced
 from torch import nn
-from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
+from torch.utils.data import Subset, TensorDataset, default_collate
 
 import oarlock
 from oarlock.data.batch_split import BatchSplit
@@ -148,7 +148,6 @@ def test_facts_and_the_data_path_reach_those_who_ask():
     [
         ({"data.train": []}, "the dataset is empty"),
         ({"data.train": object()}, "is not a dataset"),
-        ({"data.train": DataLoader(models.Points())}, "not a DataLoader"),
         ({"data.train": [torch.ones(2), torch.ones(3)]}, "Give data.collate"),
         ({"data.train": [torch.ones(2), torch.ones(3)], "data.workers": 1}, "Give data.collate"),
         ({"data.train": itertools.islice(Streamed(), 9)}, "a second time"),

@@ -375,7 +375,7 @@ def test_the_gan_example_equals_a_hand_written_loop():
         (slope,) = torch.autograd.grad(critic(between).sum(), between, create_graph=True)
         penalty = ((slope.norm(dim=1) - 1) ** 2).mean()
         descend(model, [of_critic], critic(fake).mean() - critic(real).mean() + 0.1 * penalty)
-        if number % 3 == 0:
+        if number % 2 == 0:
             _, other_noise = calls[number, "generator"]
             assert not torch.equal(noise, other_noise)
             descend(model, [of_generator], -critic(generator(other_noise)).mean())

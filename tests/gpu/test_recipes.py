@@ -37,7 +37,13 @@ LANGUAGE = {
     "bst-forward": ["bst", *TEXT, *SMALL, "model.kind=forward"],
     "stargraph": ["stargraph", *SMALL, "evaluate.samples=8"],
 }
+POST_TRAINING = ["init_from=source", "data.path=pairs.jsonl", "vars.length=48", "batch.size=4"]
 OTHERS = {
+    "dpo-lora": ["dpo-lora", *POST_TRAINING, "task.sample_tokens=0"],
+    "grpo": [
+        *("grpo", *POST_TRAINING, "task.beta=0.1", "task.max_completion_length=4"),
+        "task.reward.type=support.post_training:rewards_for",
+    ],
     "mnist": ["mnist", "data.path=digits"],
     "triples": ["triples", "data.path=edges", "model.width=8", "batch.size=12"],
     "twhin": [
@@ -53,9 +59,11 @@ def write_data(recipe):
         write_digits("digits")
     elif recipe == "triples":
         graphs.write_splits(Path("edges"))
-    elif recipe.startswith("finetune"):
+    elif recipe.startswith(("finetune", "dpo", "grpo")):
         pytest.importorskip("transformers")
         hub_models.saved("qwen3", "source")
+        pair = {"chosen": " Lock.", "rejected": " No.", "scale": 1}
+        write("pairs.jsonl", json_lines([pair | {"prompt": f"Oar {n}?"} for n in range(60)]))
         write("chats.jsonl", json_lines([{"prompt": "Oar?", "response": "Lock."}] * 60))
     else:
         write("text.txt", inspect.getsource(textwrap))
@@ -79,7 +87,7 @@ def test_a_language_recipe_computes_in_bf16_and_no_step_waits(name):
     [
         *((name, 1) for name in ("bst", "bst-fim", "stargraph", *OTHERS)),
         ("twhin", 2),
-        *(long(name, 2) for name in ("lm-moe", "bst", "stargraph", "mnist", "triples")),
+        *(long(name, 2) for name in ("lm-moe", "bst", "stargraph", "mnist", "triples", "grpo")),
     ],
 )
 def test_a_recipe_has_the_cpus_records(name, ranks):

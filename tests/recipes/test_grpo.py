@@ -149,7 +149,9 @@ def test_every_layout_samples_and_learns_what_one_process_does(family, overrides
     completions = sorted(take_seen())
     assert expected.norms[0] > 0
     for found, seen in on_ranks(2, _each, [[*run, *layout.split()] for layout in layouts])[0]:
-        assert sorted(seen) == completions
+        # The trial at the start of a run samples for one validation batch too.
+        assert len(seen) == len(completions) + ("held_out" in overrides)
+        assert all(group in seen for group in completions)
         assert_same(found, expected, 1e-5 if "native" in overrides or family != "llama" else 1e-10)
 
 

@@ -17,6 +17,7 @@ import contextlib
 import json
 import os
 import re
+import threading
 import time
 import zlib
 from collections.abc import Iterable, Iterator
@@ -84,6 +85,10 @@ class _ProgressChanges(TypedDict, total=False):
     data_ranks: int
     settings_crc32: int | None
     pass_limits: Any
+
+
+# The loop and the thread that saves checkpoints both change `progress.json`.
+_PROGRESS_LOCK = threading.Lock()
 
 
 class RunFolder:
@@ -250,7 +255,7 @@ class RunFolder:
 
     def update_progress(self, **changes: Unpack[_ProgressChanges]) -> None:
         """Changes the given fields of `progress.json`."""
-        with self.explain_write_errors():
+        with _PROGRESS_LOCK, self.explain_write_errors():
             content = asdict(replace(self.read_progress(), **changes))
             # A location inside the run folder is stored relative to it, so the folder can be moved.
             relative = content["location"].removeprefix(f"{self.path}{os.sep}")

@@ -43,8 +43,9 @@ def collate(
     def with_stand_ins(prompt: list[int]) -> dict[str, Tensor]:
         completion = prompt[:1] * min(max_completion_length, length - len(prompt))
         group = text.group_of(prompt, [completion] * num_generations)
-        per_token = {name: torch.zeros(group["tokens"].shape) for name in ("sampled", "reference")}
-        per_row = {name: torch.zeros(num_generations) for name in ("advantages", "stopped")}
+        zeros = torch.zeros(group["tokens"].shape, device="cpu")
+        per_token = dict.fromkeys(("sampled", "reference"), zeros)
+        per_row = dict.fromkeys(("advantages", "stopped"), zeros[:, 0])
         return group | per_token | per_row
 
     return text.collate_groups(
