@@ -7,6 +7,7 @@ summed while the backward pass goes on, and the loss has the form that is compil
 import pytest
 import torch
 from support import traces
+from support.marks import long
 from support.matrix import SUBJECTS
 from support.processes import on_ranks
 from support.traces import assert_same, plain_loop, traced
@@ -29,7 +30,7 @@ def as_on_an_accelerator(settings, overrides, out):
         (1, "batch.micro=5"),
         (3, "batch.micro=3"),
         (4, "mesh.shard=2 mesh.expert=2"),
-        (4, "mesh.tensor=2 mesh.pipeline=2"),
+        long(4, "mesh.tensor=2 mesh.pipeline=2"),
         (2, "mesh.context=2"),
     ],
 )

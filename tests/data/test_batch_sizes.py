@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 import torch.nn.functional as F
+from support.marks import long
 from support.traces import assert_same, joined, reference_loop, traced, traced_together
 from torch import nn
 from torch.nn.utils.rnn import pad_sequence
@@ -111,7 +112,7 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [name if name == "budget" else long(name) for name in CASES])
 def test_every_layout_has_the_batches_of_a_plain_loop(name):
     given, sizes = CASES[name]
     assert len(set(sizes)) > 1

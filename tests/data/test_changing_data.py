@@ -168,6 +168,7 @@ def read_all_kinds():
     ]
 
 
+@pytest.mark.long
 def test_state_is_the_same_on_several_ranks():
     first, second = on_ranks(2, read_all_kinds)
     for one, other, expected in zip(first, second, read_all_kinds(), strict=True):
@@ -352,6 +353,7 @@ class CountingEpochs(Filtered):
         self.epoch += 100
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("make", [Filtered, CountingEpochs])
 def test_a_stream_that_changes_is_the_same_with_a_worker_and_after_a_resume(make):
     def body(dataset, number):

@@ -6,6 +6,7 @@ import itertools
 import datasets
 import pytest
 import torch
+from support.marks import long
 from support.processes import on_ranks
 from torch import nn
 from torch.utils import data as torch_data
@@ -70,6 +71,7 @@ def test_samples_are_drawn_in_proportion_to_their_weights():
     torch.testing.assert_close(shares, torch.tensor([1, 0, 3, 4]) / 8, atol=0.02, rtol=0)
 
 
+@pytest.mark.long
 def test_every_form_of_weights_gives_the_same_draws_on_any_layout_and_after_a_resume():
     samples = numbered(2000)
     weights = inverse_ids(samples)
@@ -145,7 +147,7 @@ def library_stream():
     return datasets.Dataset.from_list(numbered(48)).to_iterable_dataset(num_shards=4)
 
 
-@pytest.mark.parametrize("stream", [Sharded, Unsharded, library_stream])
+@pytest.mark.parametrize("stream", [Sharded, long(Unsharded), long(library_stream)])
 def test_a_shuffled_stream_has_each_sample_once_an_epoch_in_one_order_on_all_layouts(stream):
     data = {"train": stream, "shuffle_buffer": 20}
     ids, _ = train(data, steps=12)
@@ -217,6 +219,7 @@ def buffered_stream():
     return library_stream().shuffle(seed=1, buffer_size=9)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("stream", [library_stream, buffered_stream])
 def test_a_stream_of_the_datasets_library_resumes_exactly(stream):
     expected, _ = train({"train": stream}, steps=14)

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
+from support.marks import long
 from support.models import (
     Points,
     Sequences,
@@ -56,7 +57,7 @@ def distilling(**changes):
     [
         (1, ["batch.micro=5"]),
         (3, ["mesh.shard=3", "batch.micro=2", "companions.teacher.meta_device=true"]),
-        (4, ["mesh.shard=2", "mesh.tensor=2"]),
+        long(4, ["mesh.shard=2", "mesh.tensor=2"]),
     ],
 )
 def test_a_teacher_gives_what_it_would_in_a_plain_loop(ranks, overrides, tmp_path):

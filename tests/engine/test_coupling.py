@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import assume, given
 from hypothesis import strategies as st
+from support.marks import long
 from support.models import (
     UNSCORED,
     Points,
@@ -128,9 +129,9 @@ def two_terms(model, batch):
     ("ranks", "overrides"),
     [
         (1, ["batch.micro=1"]),
-        (4, ["mesh.tensor=2", "batch.micro=4"]),
+        long(4, ["mesh.tensor=2", "batch.micro=4"]),
         (2, ["mesh.pipeline=2"]),
-        (4, ["mesh.pipeline=2", "mesh.shard=2", "batch.micro=1"]),
+        long(4, ["mesh.pipeline=2", "mesh.shard=2", "batch.micro=1"]),
     ],
 )
 def test_each_term_is_divided_by_its_own_count(ranks, overrides):

@@ -87,6 +87,7 @@ def _hoarding():
             torch.ones(2**26)
 
 
+@pytest.mark.long
 def test_the_figures_are_those_of_the_rank_that_has_most_or_holds_the_others_up():
     on_ranks(2, _hoarding)
     first, second, third = records("run")

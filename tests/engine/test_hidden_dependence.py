@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import ordinary
+from support.marks import long
 from support.ordinary import Net, Samples, assert_equal_runs, settings_of, squared_error
 from support.traces import assert_same, joined, plain_loop, traced
 from torch import nn
@@ -274,7 +275,7 @@ def with_peaks():
     ("model", "ranks", "layout"),
     [
         (Momentum, 1, "batch.micro=4"),
-        (Momentum, 2, "mesh.shard=2 batch.micro=2"),
+        long(Momentum, 2, "mesh.shard=2 batch.micro=2"),
         long(Momentum, 2, ""),
         (Peak, 1, "batch.micro=4"),
         long(Peak, 2, ""),

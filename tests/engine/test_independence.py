@@ -259,6 +259,7 @@ def test_ranks_are_refused_together(changes, layout, cause):
         run(["plain"], *layout.split(), ranks=2, **changes)
 
 
+@pytest.mark.long
 def test_outputs_too_large_to_gather_are_refused_and_the_metric_is_named():
     class Wide(nn.Linear):
         def forward(self, x):

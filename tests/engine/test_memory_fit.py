@@ -295,6 +295,7 @@ def test_selective_recomputation_has_a_plain_loops_gradients():
         assert_same(found, ragged.plain(in_place), 1e-11)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("share", [0.4, 0.7, 3])
 def test_the_first_limit_follows_the_free_memory(share, monkeypatch):
     _, needed, _ = costs_of_a_step()

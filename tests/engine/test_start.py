@@ -53,6 +53,7 @@ class WithBuffer(models.Transformer):
         return super().forward(tokens) * self.slope[:, None] + self.offset
 
 
+@pytest.mark.long
 def test_a_model_on_the_meta_device_is_the_same_on_every_layout():
     settings = transformer_settings(model=WithBuffer, meta_device=True)
     expected = traced(settings | STILL).weights[0]

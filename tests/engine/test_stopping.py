@@ -118,7 +118,8 @@ def dying(*steps):
     return "task.type=support.faulty:dying_once", f"task.steps={list(steps)}"
 
 
-@pytest.mark.parametrize("ranks", [2, long(1)])
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [2, (1)])
 def test_restarts_carry_a_run_through_and_overwrite_only_once(ranks):
     run = "train", write("run.yaml"), *FULL, f"--nproc={ranks}", "checkpoint.every=1"
     command(*run, "--out=unbroken")

@@ -250,6 +250,7 @@ class Replacing:
         return scaled_error(output, batch, self.scale)
 
 
+@pytest.mark.long
 def test_every_way_to_hold_a_parameter_trains_and_resumes_alike():
     def scale():
         return nn.Parameter(torch.full((2,), 1.5))

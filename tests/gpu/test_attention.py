@@ -212,6 +212,7 @@ def test_a_decoder_describes_a_batch_once_for_flex_attention(ranks, overrides, t
         assert (masks, breaks) == (len(trace.losses), {})
 
 
+@pytest.mark.long
 def test_compiled_context_ranks_need_no_documents():
     model = functools.partial(decoder, head_size=16, heads=2, kv_heads=1, depth=1)
     subject = SUBJECTS["lm"]._replace(model=model, data=Unpacked)

@@ -25,7 +25,7 @@ def test_a_parameter_that_one_rank_leaves_unused_with_synchronised_batch_norm(ho
 
 
 @pytest.mark.parametrize(
-    ("schedule", "axis"), [("1f1b", "shard"), ("zbv", "replicate"), long("dualpipev", "shard")]
+    ("schedule", "axis"), [("1f1b", "shard"), long("zbv", "replicate"), long("dualpipev", "shard")]
 )
 def test_a_pipeline_sums_gradients_between_its_sends(schedule, axis):
     model = functools.partial(models.Transformer, depth=4)
@@ -52,6 +52,7 @@ def _runs_in_turn(layouts, out):
     ]
 
 
+@pytest.mark.long
 def test_a_second_run_after_a_pipeline_whose_ranks_are_in_unequal_numbers_of_groups(tmp_path):
     if torch.cuda.device_count() < 4:
         pytest.skip("It needs 4 devices.")

@@ -68,7 +68,7 @@ def built_on_the_host(build):
     ("ranks", "layout"),
     [
         (1, "meta_device=true"),
-        (2, "mesh.shard=2 mesh.expert=2"),
+        long(2, "mesh.shard=2 mesh.expert=2"),
         long(1, "data.workers=1 optimizer.type=muon sharding.offload=true"),
         long(2, "mesh.pipeline=2"),
         long(2, "mesh.tensor=2"),

@@ -29,7 +29,7 @@ def unplanned():
         (2, "mesh.pipeline=2"),
         (2, "mesh.context=2"),
         (2, "mesh.expert=2"),
-        (4, f"mesh.tensor=2 mesh.pipeline=2 {SEQUENCE_PARALLEL}"),
+        long(4, f"mesh.tensor=2 mesh.pipeline=2 {SEQUENCE_PARALLEL}"),
         long(4, "mesh.shard=2 mesh.pipeline=2 mesh.expert=2"),
         long(4, "mesh.shard=2 mesh.context=2 sharding.offload=true"),
         long(8, "mesh.shard=2 mesh.tensor=2 mesh.pipeline=2 mesh.expert=2"),
@@ -83,6 +83,7 @@ def test_a_resumed_run_is_bit_identical(ranks, layout, precision):
     assert_same(joined(first, second), traced(*given, ranks=ranks), tolerance=0)
 
 
+@pytest.mark.long
 def test_a_run_moves_between_layouts_and_devices():
     layouts = [(2, "mesh.tensor=2"), (1, "runtime.device=cpu"), (2, "mesh.pipeline=2")]
     parts = [

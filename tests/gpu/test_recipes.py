@@ -125,7 +125,7 @@ def test_generation_gives_the_cpus_text(name, options, capfd):
 
 
 @pytest.mark.parametrize(("ranks", "layout"), [(1, "mesh.shard=1"), (2, "mesh.shard=2")])
-@pytest.mark.parametrize("name", ["lm", "finetune"])
+@pytest.mark.parametrize("name", ["lm", long("finetune")])
 def test_the_command_trains_stops_resumes_and_exports(name, ranks, layout):
     transformers = pytest.importorskip("transformers")
     write_data(name)

@@ -64,6 +64,7 @@ def saving_a_split_model():
         step.export("export")
 
 
+@pytest.mark.long
 def test_save_pretrained_on_a_split_model_points_to_the_export():
     hub_models.saved("mixtral", "source")
     on_ranks(2, saving_a_split_model)
@@ -129,6 +130,7 @@ def test_lora_trains_the_new_rows_alone_and_peft_gives_the_same_logits(name):
     torch.testing.assert_close(adapted(tokens).logits, merged(tokens).logits, atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "layout", ["mesh.shard=2", *map(long, ("mesh.tensor=2", "mesh.pipeline=2"))]
 )

@@ -34,6 +34,7 @@ def train(*overrides, steps=3):
 """
 
 
+@pytest.mark.long
 def test_a_notebook_trains_on_two_shards_and_an_interrupt_saves(tmp_path):
     environment = os.environ | {"JUPYTER_PLATFORM_DIRS": "1", "IPYTHONDIR": str(tmp_path)}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

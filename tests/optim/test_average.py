@@ -49,6 +49,7 @@ def exported(run, **options):
     return load_file("export/model.safetensors")
 
 
+@pytest.mark.long
 def test_it_is_kept_across_layouts_and_is_what_is_measured_and_exported(tmp_path):
     run = tmp_path / "run"
     trace, average = expected()

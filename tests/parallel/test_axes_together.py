@@ -35,7 +35,7 @@ def mesh(text):
     [
         long(USERS, 4, "tensor=2"),
         long(USERS, 4, "tensor=2 recompute=true"),
-        (USERS, 4, f"tensor=2 pipeline=2 {SP} recompute=true pipeline.schedule=zbv"),
+        long(USERS, 4, f"tensor=2 pipeline=2 {SP} recompute=true pipeline.schedule=zbv"),
         long(USERS, 4, "tensor=4 plan.vocabulary=[table,output]"),
         (DENSE, 4, f"tensor=2 context=2 {SP} recompute=true"),
         long(DENSE, 3, "pipeline=3 batch.micro=5"),

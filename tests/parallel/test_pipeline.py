@@ -48,6 +48,7 @@ def test_clipping_uses_one_global_norm():
     assert_same(traced(settings, TWO, "pipeline.cuts='1'", ranks=2), expected)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("schedule", [pytest.param("1f1b", marks=pytest.mark.long), "zbv"])
 def test_tied_and_sharded_weights_on_the_first_and_last_stage(schedule):
     expected = plain_loop(models.Transformer, models.Sequences(), models.token_loss, clip=0.5)
@@ -59,6 +60,7 @@ def test_tied_and_sharded_weights_on_the_first_and_last_stage(schedule):
     assert_same(joined(*parts), expected)
 
 
+@pytest.mark.long
 def test_a_frozen_first_stage():
     def frozen():
         model = models.Transformer(tied=False)
@@ -266,9 +268,10 @@ def _waiting_for_its_sends():
     return models.Transformer(depth=4)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("schedule", "ranks"),
-    [("zbv", 2), *(long(name, 3) for name in SCHEDULES)],
+    [("zbv", 2), *((name, 3) for name in SCHEDULES)],
 )
 def test_ranks_that_wait_for_their_sends_before_each_pass_do_not_hang(schedule, ranks):
     model = functools.partial(models.Transformer, depth=4)

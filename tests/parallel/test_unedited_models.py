@@ -187,8 +187,9 @@ def _compiled_without_kernels(settings, out, layout):
     return gradients, len(graphs)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
-    ("ranks", "layout"), [(2, "mesh.tensor=2"), long(4, "mesh.tensor=2 mesh.shard=2")]
+    ("ranks", "layout"), [(2, "mesh.tensor=2"), (4, "mesh.tensor=2 mesh.shard=2")]
 )
 def test_split_blocks_share_one_compiled_graph(ranks, layout, tmp_path):
     settings = MODELS["nano"].settings(steps=2)

@@ -244,6 +244,7 @@ steps: 9
 """
 
 
+@pytest.mark.long
 def test_the_plan_knows_regrouping_and_the_kinds_of_recomputation():
     Path("run.yaml").write_text(RAGGED)
     none, selective, full = (

@@ -62,6 +62,7 @@ def test_the_readme_can_be_followed(tmp_path):
     assert Path("runs/run/report.html").exists()
 
 
+@pytest.mark.long
 def test_both_scripts_of_the_porting_guide_train():
     follow("porting", runs=True)
     assert Path("checkpoint.pt").exists()
@@ -182,6 +183,7 @@ def test_the_text_names_only_what_exists(name):
     assert sorted(code for code in named if not exists(code, flags)) == []
 
 
+@pytest.mark.long
 def test_the_example_learns_from_its_settings():
     command("train", ROOT / "examples/regression/run.yaml", "steps=300")
     assert records("runs/run", "validation")[-1]["loss"] < 0.1

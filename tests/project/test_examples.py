@@ -123,7 +123,7 @@ def tagging_loop():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", [long(name) if name == "tagging" else name for name in NAMES])
 def test_gradients_are_those_of_a_plain_loop(name, layout):
     ranks, overrides = LAYOUTS[layout]
     expected = globals()[f"{name}_loop"]()

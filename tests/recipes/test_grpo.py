@@ -155,6 +155,7 @@ def test_every_layout_samples_and_learns_what_one_process_does(family, overrides
         assert_same(found, expected, 1e-5 if "native" in overrides or family != "llama" else 1e-10)
 
 
+@pytest.mark.long
 def test_a_killed_run_goes_on_with_the_same_completions_on_another_layout():
     run = grpo(TEXTS + TEXTS[:1], "steps=12", "checkpoint.every=2")
     expected = traced(*run, out="whole")

@@ -171,6 +171,7 @@ def test_hostile_text_stays_text(show):
     assert settled(tab).evaluate("document.documentElement.scrollWidth") == 360
 
 
+@pytest.mark.long
 def test_schedules_and_runs_draw_in_a_notebooks_frame(show):
     page = plot_schedule("warmup_cosine", "constant", steps=100, lr=0.5, names=[HOSTILE, "flat"])
     report = plot_runs(write_run("run", [{"step": 1, "loss": 2}]))

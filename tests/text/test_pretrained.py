@@ -84,15 +84,16 @@ def imported(folder, **arguments):
     return models.transformer_settings(model=model, task=task, init_from=folder, meta_device=True)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "layout", "ranks"),
     [
         ("qwen2", ["mesh.tensor=2", "mesh.shard=2"], 4),
-        long("qwen3-moe", ["mesh.pipeline=2", "mesh.expert=2"], 4),
-        long("llama-3", ["mesh.shard=3"], 3),
-        long("llama-3", ["mesh.pipeline=2", "mesh.context=2"], 4),
-        long("llama-biased", ["mesh.tensor=2", "plan.sequence_parallel=true"], 2),
-        long("qwen3-moe-raw", ["mesh.tensor=2", "mesh.shard=2", "mesh.expert=2"], 4),
+        ("qwen3-moe", ["mesh.pipeline=2", "mesh.expert=2"], 4),
+        ("llama-3", ["mesh.shard=3"], 3),
+        ("llama-3", ["mesh.pipeline=2", "mesh.context=2"], 4),
+        ("llama-biased", ["mesh.tensor=2", "plan.sequence_parallel=true"], 2),
+        ("qwen3-moe-raw", ["mesh.tensor=2", "mesh.shard=2", "mesh.expert=2"], 4),
     ],
 )
 def test_an_import_trains_on_any_layout_as_in_transformers(name, layout, ranks):

@@ -54,7 +54,8 @@ def prepared(seconds, *more):
     return "train", write("run.yaml"), "--nproc=2", *data, *more
 
 
-@pytest.mark.parametrize(("step", "seconds"), [(2, 3.5), long(3, 8)])
+@pytest.mark.long
+@pytest.mark.parametrize(("step", "seconds"), [(2, 3.5), (3, 8)])
 def test_preparation_may_take_longer_than_a_step(step, seconds):
     command(*prepared(seconds, f"timeout.step={step}"))
 
