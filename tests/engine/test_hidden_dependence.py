@@ -19,7 +19,6 @@ from torch.utils.data import default_collate
 import oarlock
 
 STEPS = 4
-long = functools.partial(pytest.param, marks=pytest.mark.long)
 
 
 def without_labels(*rows, column=slice(None)):
