@@ -244,10 +244,16 @@ class Mesh:
         group = host_group or self.host_group
         if group is None:
             return [value]
-        if not self.uses_shared_memory(group):
-            checksum = zlib.crc32(repr(value).encode())
-            if objects.equal_on_all_ranks([checksum], group)[0]:
-                return [value]
+        text = repr(value).encode()
+        communicator = self._communicator_for(group)
+        if communicator is None:
+            is_same = objects.equal_on_all_ranks([zlib.crc32(text)], group)[0]
+        else:
+            is_same = all(
+                each == text for each in shared_memory.all_gather_bytes(communicator, text)
+            )
+        if is_same:
+            return [value]
         by_text = {repr(each): each for each in self._all_gather_in(group, value)}
         return list(by_text.values())
 

@@ -348,7 +348,7 @@ class GradientSync:
         if mesh.size == 1 or not names:
             return lambda: used
         if mesh.uses_shared_memory(mesh.host_group):
-            used_by_rank = mesh.all_gather_object(used)
+            used_by_rank = mesh.all_gather_distinct(sorted(used))
             return lambda: used.union(*used_by_rank)
         flags = torch.tensor([name in used for name in names], dtype=torch.uint8, device="cpu")
         if self._usage_work:
