@@ -154,6 +154,7 @@ class Rehearsal:
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()
+        del self._watcher  # It refers back to this object, and would keep the snapshot alive.
 
     def _before_write(self, tensor: Tensor) -> None:
         self._snapshot.add(tensor)
