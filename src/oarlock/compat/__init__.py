@@ -497,7 +497,38 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 def to_local(tensor: Any) -> Any:
     """Returns a DTensor's local shard, through which gradients flow, or anything else as it is."""
-    return tensor.to_local() if hasattr(tensor, "_local_tensor") else tensor
+    if not hasattr(tensor, "_local_tensor"):
+        return tensor
+    if _MISJUDGES_UNEVEN_STRIDES:
+        sizes = zip(tensor.shape[1:], tensor._local_tensor.shape[1:], strict=True)
+        degrees = (1, *tensor.device_mesh.shape)
+        if any(all(local * degree != size for degree in degrees) for size, local in sizes):
+            return _ToUnevenLocal.apply(tensor)
+    return tensor.to_local()
+
+
+# In these versions, `to_local` derives its gradient's strides from the shard's. If the shards
+# differ in size, those are not the parameter's, and autograd then makes the gradient a replica.
+_MISJUDGES_UNEVEN_STRIDES = torch.__version__ < "2.13"
+
+
+class _ToUnevenLocal(torch.autograd.Function):
+    """Does what `DTensor.to_local` does, but gives the gradient the tensor's own strides."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Any) -> Tensor:
+        ctx.wrap = functools.partial(
+            type(tensor).from_local,
+            device_mesh=tensor.device_mesh,
+            placements=tensor.placements,
+            shape=tensor.shape,
+            stride=tensor.stride(),
+        )
+        return tensor._local_tensor.view_as(tensor._local_tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return ctx.wrap(gradient.contiguous())
 
 
 def dtensor_like(parameter: Any, local: Tensor) -> Tensor:
