@@ -173,7 +173,7 @@ def _tokens_seen(out, layout):
         seen[name] = getattr(given[0], "local", given[0])[..., 0].numel()
 
     for step in oarlock.train(None, "runtime.device=cpu", "steps=2", *layout, out=out, **MOE):
-        block = step.model.blocks[0]
+        block = step.model.blocks[1]  # The tensor ranks split the tokens from the first sum on.
         for name, module in {
             "norm": block.attention_norm,
             "experts": block.feed_forward.shared_down,

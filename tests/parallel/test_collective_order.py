@@ -56,8 +56,13 @@ def test_replicas_that_run_alike_sum_during_the_backward_pass(ranks, layout):
     found = mixture(layout, ranks)
     kinds = [[e.kind for e in steps[0] if e.kind != "product"] for steps in found]
     assert all(other == kinds[0] for other in kinds)
-    # The tensor ranks hold parts of the vocabulary that differ in size.
-    assert_one_order(found[::2] if "tensor" in layout else found)
+    if "tensor" in layout:
+        # The tensor ranks hold parts of the vocabulary that differ in size. And what a replica's
+        # ranks exchange for the loss has a row for each of that replica's scored tokens.
+        sums = [[[e for e in steps[0] if e.kind == "sum"]] for steps in found[::2]]
+        assert_one_order(sums)
+    else:
+        assert_one_order(found)
     (events,) = found[0]
     assert started_early(events, "sum") > 0.75 * [event.kind for event in events].count("sum")
 

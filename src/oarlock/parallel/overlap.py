@@ -28,6 +28,13 @@ from oarlock.parallel.data_parallel import GradientBucket
 if TYPE_CHECKING:
     from oarlock.parallel.fsdp import ShardedDataParallel
 
+# Context ranks attend in different numbers of calls. The nodes of such a call never communicate, so
+# repeating them between two parameters does not count as a different graph.
+_OF_ATTENTION = (
+    *("ScaledDotProduct", "ViewBackward", "CloneBackward"),
+    *("ExpandBackward", "UnsqueezeBackward", "SliceBackward"),
+)
+
 
 class CommonOrder(NamedTuple):
     """The beginning of a backward pass that is the same on all ranks.
@@ -190,16 +197,21 @@ def _backward_events(
             pending += children[node]
     uses_left = collections.Counter(child for nodes in children.values() for child in nodes)
     inner_nodes = [node for node in children if children[node]]
+    since_parameter: set[str] = set()
     for node in sorted(inner_nodes, key=compat.node_sequence_number, reverse=True):
         # PyTorch records a slice that covers its whole tensor as an alias. That happens to the
         # attention keys on one context-parallel rank, and must not count as a different graph.
-        yield node.name().replace("AliasBackward", "SliceBackward"), False
+        name = node.name().replace("AliasBackward", "SliceBackward")
+        if name not in since_parameter or not name.startswith(_OF_ATTENTION):
+            yield name, False
+        since_parameter.add(name)
         for child in children[node]:
             uses_left[child] -= 1
             if not uses_left[child]:
                 leaf = leaf_of(child)
                 if leaf is not None and leaf in names:
                     yield names[leaf], True
+                    since_parameter.clear()
 
 
 def leaf_of(node: Node) -> Tensor | None:

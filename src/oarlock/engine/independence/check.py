@@ -435,6 +435,7 @@ class LayoutCheck:
                 trial = CutTrial(rehearsal, self._settings, self._data, remedies, batch, start)
                 was_possible = trial.run(small, mode == "train" and not self._has_count_unit)
                 self._has_count_unit |= mode == "train"
+                self._share_count_unit(mode)
                 self._accept_guesses(mode)
             else:
                 small.learn_draws()
@@ -442,6 +443,13 @@ class LayoutCheck:
         self._written[mode] += rehearsal.written.values()
         self._counted_in_advance = self.runner.objective.means["train"].counts_in_advance
         return was_possible
+
+    def _share_count_unit(self, mode: Mode) -> None:
+        """Gives the last stage's unit to the other stages, of which the first saves it."""
+        objective = self.runner.objective
+        means = objective.means[mode]
+        by_rank = self.runner.mesh.all_gather_object((objective.runs_task, means.count_unit))
+        means.count_unit = next(unit for runs_task, unit in by_rank if runs_task)
 
     def _connect_ranks(self) -> None:
         """Creates the process groups over which counts and changed tensors are summed."""

@@ -86,6 +86,7 @@ class CutTrial:
         """
         self._means.watches = "model"
         self._small = small
+        self._has_uneven_mean = any(self._mesh.all_gather_object(bool(self._means.tracker.ignored)))
         pair = next(self._pairs(), None)
         own_size = cuts.pass_sizes(self._data.batch_split)[0]
         if pair is None and self._mode != "train" and not small.runs_with(own_size):
@@ -125,7 +126,9 @@ class CutTrial:
             split = replace(split, splits_groups=True)
         own_sizes = cuts.pass_sizes(split)
         pairs = list(cuts.candidate_pairs(split, self._objective.passes.accepts))
-        if self._mesh.layout.pipeline > 1:  # It could not go on after an error in the model.
+        # A pipeline could not go on after an error in the model. But a mean that is known to vary
+        # from pass to pass needs the cut that mixes them, even if that has a pass of one sample.
+        if self._mesh.layout.pipeline > 1 and not self._has_uneven_mean:
             pairs.sort(key=lambda pair: cuts.pass_sizes(pair.second)[0] == 1)
         for pair in pairs:
             new_sizes = (size for size in cuts.pass_sizes(pair.second) if size not in own_sizes)
