@@ -9,7 +9,6 @@ from support.traces import assert_same, traced
 from torch import nn
 
 import oarlock
-from oarlock.launch.failures import RankFailed
 
 # Each of two ranks has as many tokens as there are features, so no shape gives the tokens away.
 LENGTH = 8
@@ -95,6 +94,6 @@ def test_draws_with_and_without_tokens(ranks, layout):
 
 
 @pytest.mark.long
-def test_a_draw_by_a_generator_for_each_token_is_refused():
-    with pytest.raises((RankFailed, oarlock.InputError), match="poisson draws for each token"):
-        traced(settings_of(counts_for_tokens), "mesh.context=2", ranks=2)
+def test_a_draw_by_a_generator_for_each_token_is_made_on_the_whole_sequence():
+    settings = settings_of(counts_for_tokens)
+    assert_same(traced(settings, "mesh.context=2", ranks=2), traced(settings), 1e-10)
